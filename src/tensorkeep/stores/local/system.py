@@ -1,0 +1,157 @@
+"""What differs between operating systems, and their errors in our words."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ...errors import AccessError, CheckpointError, NotFoundError, StorageError
+from ..base import PAGE
+
+BINARY: int = getattr(os, "O_BINARY", 0)
+DIRECT: int = getattr(os, "O_DIRECT", 0)
+#: Below this many bytes, direct I/O costs more than the page cache does.
+DIRECT_FROM = 1 << 20
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space and try again.",
+    errno.EDQUOT: "Free some of your quota and try again.",
+    errno.ENOENT: "Check the path.",
+    errno.EACCES: "Check its permissions.",
+    errno.EPERM: "Check its permissions.",
+    errno.EROFS: "Choose a place that can be written.",
+    errno.EEXIST: "Move what is there, or choose another path.",
+    errno.EISDIR: "Move the folder, or choose another path.",
+    errno.EMFILE: "Close some checkpoints or raise `ulimit -n`.",
+}
+
+
+@contextmanager
+def reporting(place: object, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Check the disk and try again.")
+        kinds = {FileNotFoundError: NotFoundError, PermissionError: AccessError}
+        kind = kinds.get(type(error), StorageError)
+        raise kind(f"Could not {doing} {place}: {error.strerror or error}. {remedy}", error.errno) from error
+
+
+def identity(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def address(data: memoryview) -> int:
+
+    return int(np.frombuffer(data, np.uint8).__array_interface__["data"][0])
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync alone leaves the data in the drive's cache
+            return
+        except OSError as error:
+            if error.errno not in (*UNSUPPORTED, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
+
+
+def sync_folder(path: str) -> None:
+    if sys.platform == "win32":  # folders cannot be opened there; NTFS journals their changes
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:  # some network file systems have no such call for folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def open_direct(path: str, flags: int) -> int | None:
+    """A descriptor that bypasses the page cache, or None where the file system has none."""
+    try:
+        return os.open(path, flags | DIRECT) if DIRECT else None
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return None
+
+
+_SEEKING = threading.Lock()
+
+
+def read_at(descriptor: int, offset: int, out: memoryview) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [out[: 1 << 30]], offset)
+    with _SEEKING, open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(out[: 1 << 30]) or 0
+
+
+def write_at(descriptor: int, offset: int, parts: list[memoryview]) -> None:
+    """Write all of it, though the system may take less at a time."""
+    while parts:
+        if hasattr(os, "pwritev"):
+            done = os.pwritev(descriptor, parts, offset)
+        else:
+            with _SEEKING:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                done = os.write(descriptor, parts[0])
+        offset += done
+        while parts and done >= len(parts[0]):
+            done -= len(parts.pop(0))
+        if done:
+            parts[0] = parts[0][done:]
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+    libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    return libc
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Allocate the file up front, so that direct writes run side by side and a full disk shows at once."""
+    # Not os.posix_fallocate, which writes to every block where the file system lacks the call.
+    if sys.platform == "linux" and _libc().fallocate(descriptor, 0, 0, size):
+        code = ctypes.get_errno()
+        if code not in (*UNSUPPORTED, errno.EINTR):
+            raise OSError(code, os.strerror(code))
+
+
+class Residency:
+    """Tells which parts of a file are in the page cache. The mapping is never read, so it cannot fault."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self.mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
+        self.start = address(memoryview(self.mapping))
+
+    def is_cached(self, offset: int, count: int) -> bool:
+        first, page = offset - offset % mmap.PAGESIZE, mmap.PAGESIZE
+        flags = ctypes.create_string_buffer(-((first - offset - count) // page))
+        if _libc().mincore(self.start + first, offset + count - first, flags):
+            return True
+        return flags.raw.count(0) * 4 <= len(flags)
+
+
+def round_up(count: int) -> int:
+    return count + -count % PAGE

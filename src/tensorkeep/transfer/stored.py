@@ -1,0 +1,269 @@
+"""Tensors whose raw bytes lie in a file, and the verified, parallel reading of them."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import TypeAlias
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from .. import lazy
+from ..dtypes import Array, DType, little_endian
+from ..errors import DamagedCheckpointError, damaged
+from ..stores import File
+from ..stores.local.system import address
+from ..tensor import CHUNK, NUMPY, Origin, Shape, Tensor, raw_bytes
+from . import buffers, workers
+
+#: Each run of this many bytes of a tensor has a checksum of its own.
+BLOCK = 1 << 20
+DIGEST = 16
+# Reading through a gap this small is cheaper than another request.
+_GAP = 256 << 10
+_LARGE = 1 << 16
+_MOST_AXES = 64
+
+#: A tensor, a position in its bytes, and the memory to fill from there on.
+Request: TypeAlias = tuple[Tensor, int, memoryview]
+#: A position in a file, the memory to fill, the number of the block there, and whose block it is.
+_Span: TypeAlias = tuple[int, memoryview, int, "StoredTensor"]
+
+
+class Sums:
+    """The checksums of a file's blocks, in order, fetched when first needed."""
+
+    def __init__(self, fetch: Callable[[], bytes]) -> None:
+        self._fetch = fetch
+        self._lock = threading.Lock()
+        self._digests: bytes | None = None
+
+    def digests(self) -> bytes:
+        with self._lock:
+            if self._digests is None:
+                self._digests = self._fetch()
+            return self._digests
+
+
+class StoredTensor(Tensor):
+    """C-order, little-endian bytes at `offset`. With `sums`, its first block is number `block` there."""
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Shape,
+        nbytes: int,
+        file: File,
+        offset: int,
+        name: str,
+        sums: Sums | None = None,
+        block: int = 0,
+        origin: Origin = NUMPY,
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.nbytes = nbytes
+        self.file = file
+        self.offset = offset
+        self.name = name
+        self.sums = sums
+        self.block = block
+        self.origin = origin
+        self.checked = sums is not None
+
+    def read_flat(self, start: int, out: Array) -> None:
+        read_bytes([(self, start * self.dtype.itemsize, raw_bytes(out))])
+
+    def block_sums(self) -> bytes | None:
+        if self.sums is None:
+            return None
+        return self.sums.digests()[DIGEST * self.block : DIGEST * (self.block - -self.nbytes // BLOCK)]
+
+
+def check_shape(where: object, name: str, dtype: DType, shape: Iterable[int]) -> Shape:
+    """A shape read from a file, refused unless NumPy could have an array of it."""
+    shape = tuple(map(int, shape))
+    nbytes = max(1, dtype.itemsize)
+    for length in shape[:_MOST_AXES]:
+        nbytes *= length or 1
+    if len(shape) > _MOST_AXES or min(shape, default=0) < 0 or nbytes >= 1 << 63:
+        raise damaged(where, f"tensor {name!r} has the impossible shape {list(shape)!s:.80}")
+    return shape
+
+
+def stored_tensor(file: File, offset: int, dtype: DType, shape: Iterable[int], name: str) -> Tensor:
+    """A tensor of raw C-order bytes, once its shape and range are known to fit the file."""
+    shape = check_shape(file.place, name, dtype, shape)
+    nbytes = Tensor(dtype, shape).nbytes
+    if offset < 0 or offset + nbytes > file.size:
+        raise file.cut(offset + nbytes, f"tensor {name!r}")
+    tensor = StoredTensor(little_endian(dtype), shape, nbytes, file, offset, name)
+    return lazy.mapped(tensor, tensor.dtype, np.ndarray.byteswap) if dtype.byteorder == ">" else tensor
+
+
+class Checked(Tensor):
+    """A tensor under one checksum of all its bytes. `update(data, value)` works as `zlib.crc32` does."""
+
+    checked = True
+    prefers_whole = True
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        update: Callable[[memoryview, int], int],
+        expected: int,
+        where: object,
+        name: str,
+    ) -> None:
+        super().__init__(tensor.dtype, tensor.shape)
+        self.tensor, self.update, self.expected, self.where, self.name = tensor, update, expected, where, name
+        self.origin = tensor.origin
+        self._lock = threading.Lock()
+        self._verified = False
+
+    def _conclude(self, value: int) -> None:
+        if value != self.expected:
+            raise damaged(self.where, f"tensor {self.name!r} fails its checksum")
+        self._verified = True
+
+    def read_flat(self, start: int, out: Array) -> None:
+        if len(out) == self.size:
+            value = 0
+            for at in range(0, len(out), self.chunk_size):  # each chunk is summed while it is in the CPU's cache
+                part = out[at : at + self.chunk_size]
+                self.tensor.read_flat(at, part)
+                value = self.update(raw_bytes(part), value)
+            self._conclude(value)
+            return
+        with self._lock:  # a part can be trusted only after the whole has been
+            if not self._verified:
+                for _ in self.chunks():
+                    pass
+        self.tensor.read_flat(start, out)
+
+    def chunks(self, count: int | None = None) -> Iterator[Array]:
+        """In one pass: damage is raised in place of the last chunk."""
+        value, left = 0, self.size
+        for chunk in self.tensor.chunks(count):
+            value, left = self.update(raw_bytes(chunk), value), left - len(chunk)
+            if not left:
+                self._conclude(value)
+            yield chunk
+
+
+def read_bytes(requests: Iterable[Request]) -> None:
+    """Fill every request, joining neighbours in a file into large reads."""
+    workers.run(lambda job: job(), read_jobs(requests))
+
+
+def read_jobs(requests: Iterable[Request]) -> list[Callable[[], None]]:
+    jobs: list[Callable[[], None]] = []
+    spans: defaultdict[File, list[_Span]] = defaultdict(list)
+    for tensor, start, out in requests:
+        if not out:
+            continue
+        if type(tensor) is not StoredTensor:
+            jobs.append(partial(_read_other, tensor, start, out))
+        elif len(out) == tensor.nbytes <= BLOCK:
+            spans[tensor.file].append((tensor.offset, out, tensor.block, tensor))
+        else:
+            stop = start + len(out)
+            for low in range(start - start % BLOCK, stop, BLOCK):
+                high = min(low + BLOCK, tensor.nbytes)
+                part = out[max(low - start, 0) : high - start]
+                if tensor.checked and len(part) < high - low:
+                    jobs.append(partial(_read_part_of_block, tensor, max(low, start), part))
+                else:
+                    span = (tensor.offset + max(low, start), part, tensor.block + low // BLOCK, tensor)
+                    spans[tensor.file].append(span)
+    for file, found in spans.items():
+        found.sort(key=itemgetter(0))
+        jobs += [partial(_read_run, file, *run) for run in _runs(found, CHUNK)]
+    return jobs
+
+
+def _runs(spans: Sequence[_Span], most: int) -> Iterator[tuple[int, int, Sequence[_Span]]]:
+    """Neighbouring spans, with the range of the file that they cover."""
+    first, start = 0, spans[0][0]
+    end = start
+    for index, span in enumerate(spans):
+        stop = span[0] + len(span[1])
+        if stop - start > most or span[0] - end > _GAP:
+            yield start, end, spans[first:index]
+            first, start, end = index, span[0], stop
+        elif stop > end:
+            end = stop
+    yield start, end, spans[first:]
+
+
+def _read_run(file: File, start: int, end: int, spans: Sequence[_Span]) -> None:
+    sums = spans[0][3].sums
+    digests = None if sums is None else sums.digests()
+    with buffers.scratch() as buffer:
+        scratch = buffer.data
+        if end - start >= _LARGE and not file.is_cached(start, end - start):
+            _deliver(_fetch(file, start, end, spans, scratch, file.read_bulk), start, spans, digests)
+            return
+        # A block at a time, so that each is hashed while it is in the CPU's cache.
+        for low, high, group in _runs(spans, BLOCK) if end - start > BLOCK else [(start, end, spans)]:
+            out = group[0][1]
+            # The kernel copies at half speed between addresses that differ within a cache line.
+            if len(group) == 1 and (len(out) < _LARGE or (address(out) - low) % 64 == 0):
+                _fetch(file, low, high, group, out, None)
+                _deliver(None, low, group, digests)
+            else:
+                _deliver(_fetch(file, low, high, group, scratch[low % 64 :], None), low, group, digests)
+
+
+def _fetch(
+    file: File,
+    start: int,
+    end: int,
+    spans: Sequence[_Span],
+    into: memoryview,
+    bulk: Callable[[int, int, memoryview], memoryview] | None,
+) -> memoryview:
+    try:
+        if bulk:
+            return bulk(start, end - start, into)
+        file.read_into(start, into[: end - start])
+        return into
+    except DamagedCheckpointError:
+        raise file.cut(end, f"tensor {spans[-1][3].name!r}") from None
+
+
+def _deliver(data: memoryview | None, start: int, spans: Sequence[_Span], digests: bytes | None) -> None:
+    """Copy each span out of `data`, unless it was read in place, and check what arrived."""
+    for offset, out, block, tensor in spans:
+        if data is not None:
+            if len(out) < _LARGE:
+                out[:] = data[offset - start : offset - start + len(out)]
+            else:
+                buffers.copy(out, data[offset - start : offset - start + len(out)])
+        if digests is not None and not digests.startswith(xxh3_128_digest(out), DIGEST * block):
+            where = f"bytes {offset:,} to {offset + len(out):,}"
+            raise damaged(tensor.file.place, f"tensor {tensor.name!r} fails its checksum in {where}")
+
+
+def _read_part_of_block(tensor: StoredTensor, start: int, out: memoryview) -> None:
+    low = start - start % BLOCK
+    with buffers.scratch() as buffer:
+        block = buffer.data[: min(BLOCK, tensor.nbytes - low)]
+        read_bytes([(tensor, low, block)])
+        buffers.copy(out, block[start - low : start - low + len(out)])
+
+
+def _read_other(tensor: Tensor, start: int, out: memoryview) -> None:
+    width = tensor.dtype.itemsize
+    if tensor.data is not None:
+        buffers.copy(out, tensor.data[start : start + len(out)])
+    elif start % width == 0 and len(out) % width == 0:
+        tensor.read_flat(start // width, np.frombuffer(out, tensor.dtype))
+    else:  # the range cuts an element, as a block of five-letter strings does
+        elements = np.empty(-(-(start + len(out)) // width) - start // width, tensor.dtype)
+        tensor.read_flat(start // width, elements)
+        out[:] = raw_bytes(elements)[start % width :][: len(out)]

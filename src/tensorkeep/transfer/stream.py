@@ -1,0 +1,92 @@
+"""Writing a file from front to back while the disk works in the background."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+from ..dtypes import Array
+from ..stores import Writer
+from ..tensor import CHUNK, Tensor, raw_bytes
+from . import buffers, progress, workers
+
+
+class Stream:
+    """A write-only file object, which finishes its writer when the `with` block ends and aborts it on error.
+
+    >>> with Stream(place.replace()) as out:
+    ...     out.write(header)
+    ...     crc = out.write_tensor(tensor, zlib.crc32)
+    """
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._buffer = buffers.take()
+        self._filled = 0
+        self._offset = 0
+        self._writes: deque[workers.Task[None]] = deque()
+
+    def tell(self) -> int:
+        return self._offset + self._filled
+
+    def write(self, data: bytes | bytearray | memoryview) -> int:
+        rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        total = len(rest)
+        while rest:
+            part, rest = rest[: CHUNK - self._filled], rest[CHUNK - self._filled :]
+            buffers.copy(self._buffer.data[self._filled : self._filled + len(part)], part)
+            self._filled += len(part)
+            if self._filled == CHUNK:
+                self._send()
+        return total
+
+    def write_tensor(
+        self, tensor: Tensor, update: Callable[[memoryview, int], int] | None = None, value: int = 0
+    ) -> int:
+        """Write the raw C-order bytes. Returns their checksum if given `update`, such as `zlib.crc32`."""
+        if (data := tensor.data) is not None:
+            parts = (data[at : at + CHUNK] for at in range(0, len(data), CHUNK))
+        else:
+            parts = (raw_bytes(chunk) for chunk in tensor.chunks())
+        for part in parts:
+            if update:
+                value = update(part, value)
+            self.write(part)
+            progress.advance(len(part))
+        return value
+
+    def flush(self) -> None:
+        """Part of the file protocol. Nothing is durable until the block ends."""
+
+    def _send(self) -> None:
+        while len(self._writes) >= (workers.THREADS // 2 if self._writer.seekable else 1):
+            self._writes.popleft().result()
+        self._writes.append(workers.Task(partial(self._write, self._offset, self._buffer, self._filled)))
+        self._buffer, self._offset, self._filled = buffers.take(), self.tell(), 0
+
+    def _write(self, offset: int, buffer: Array, count: int) -> None:
+        self._writer.write_at(offset, buffer.data[:count])
+        buffers.give_back(buffer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                while self._writes:
+                    self._writes.popleft().result()
+                self._write(self._offset, self._buffer, self._filled)
+                self._writer.finish()
+                return
+        except BaseException:
+            self._abort()
+            raise
+        self._abort()
+
+    def _abort(self) -> None:
+        for write in self._writes:
+            write.wait()
+        self._writer.abort()

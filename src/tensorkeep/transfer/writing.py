@@ -1,0 +1,138 @@
+"""Writing tensors back to back, in parallel, with a checksum for each block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
+
+from ..errors import ConflictError
+from ..stores import Writer
+from ..stores.base import PAGE
+from ..tensor import CHUNK, Tensor
+from . import buffers, progress, workers
+from .staging import StagedTensor
+from .stored import BLOCK, Request, read_bytes
+
+
+class _Job(NamedTuple):
+    """Whole blocks that fit one buffer: runs of tensors' bytes, and where the first one goes."""
+
+    number: int
+    offset: int
+    runs: list[tuple[Tensor, int, int]]
+
+
+def block_count(nbytes: int) -> int:
+    return -(-nbytes // BLOCK)
+
+
+def block_sums(tensors: Sequence[Tensor]) -> bytes:
+    """The checksums that `write_summed` would store."""
+    return _each_job(_jobs(tensors, 0), _sum_only, workers.THREADS)
+
+
+def write_summed(writer: Writer, start: int, tensors: Sequence[Tensor], header: Callable[[bytes], bytes]) -> None:
+    """Write the tensors from byte `start` on, and before them `header(checksums)`, which is that long."""
+    jobs = _jobs(tensors, start)
+
+    def write(job: _Job) -> bytes:
+        with _gathered(job) as (data, digests):
+            writer.write_at(job.offset, data)
+        progress.advance(len(data))
+        return digests
+
+    if writer.seekable:
+        _write_bytes(writer, header(_each_job(jobs, write, workers.THREADS)))
+        return
+    digests = block_sums(tensors)
+    _write_bytes(writer, header(digests))
+    if _each_job(jobs, write, 1) != digests:
+        raise ConflictError("A tensor changed while it was being saved. Use save_async, which copies it first.")
+
+
+def _write_bytes(writer: Writer, data: bytes) -> None:
+    with buffers.scratch() as buffer:  # for its alignment
+        for at in range(0, len(data), CHUNK):
+            part = memoryview(data)[at : at + CHUNK]
+            buffer.data[: len(part)] = part
+            writer.write_at(at, buffer.data[: len(part)])
+
+
+def _each_job(jobs: list[_Job], function: Callable[[_Job], bytes], threads: int) -> bytes:
+    results = [b""] * len(jobs)
+    workers.run(lambda job: results.__setitem__(job.number, function(job)), jobs, threads)
+    return b"".join(results)
+
+
+def _jobs(tensors: Sequence[Tensor], offset: int) -> list[_Job]:
+    jobs: list[_Job] = []
+    room = 0
+    for tensor in tensors:
+        start, left = 0, tensor.nbytes
+        while left:
+            count = left if left <= room else room - room % BLOCK
+            if count:
+                jobs[-1].runs.append((tensor, start, start + count))
+                start, left, room, offset = start + count, left - count, room - count, offset + count
+            else:
+                jobs.append(_Job(len(jobs), offset, []))
+                room = CHUNK
+    return jobs
+
+
+def _sum_only(job: _Job) -> bytes:
+    if all(tensor.data is not None for tensor, _, _ in job.runs):
+        return _sums_in_place(job)
+    with _gathered(job) as (_, digests):
+        return digests
+
+
+def _sums_in_place(job: _Job) -> bytes:
+    return b"".join(
+        [
+            xxh3_128_digest(tensor.data[at : at + BLOCK])  # type: ignore[index]
+            for tensor, start, stop in job.runs
+            for at in range(start, stop, BLOCK)
+        ]
+    )
+
+
+def _staged_bytes(job: _Job) -> memoryview | None:
+    """The job's bytes, if staging has already laid them out as the file wants them."""
+    first, start, _ = job.runs[0]
+    if type(first) is not StagedTensor or (first.position + start - job.offset) % PAGE:
+        return None
+    end = first.position + start
+    for tensor, low, high in job.runs:
+        if type(tensor) is not StagedTensor or tensor.position + low != end:
+            return None
+        end += high - low
+    return first.arena[first.position + start : end]
+
+
+@contextmanager
+def _gathered(job: _Job) -> Iterator[tuple[memoryview, bytes]]:
+    """The job's bytes in one aligned stretch, and their checksums."""
+    if (staged := _staged_bytes(job)) is not None:
+        yield staged, _sums_in_place(job)
+        return
+    with buffers.scratch() as buffer:
+        out = buffer.data[job.offset % PAGE :]
+        blocks: list[memoryview] = []
+        requests: list[Request] = []
+        at = 0
+        for tensor, start, stop in job.runs:
+            part = out[at : (at := at + stop - start)]
+            if tensor.data is not None and tensor.nbytes < 1 << 16:
+                part[:] = tensor.data
+                blocks.append(part)
+            else:
+                tensor.pin(buffer)
+                requests.append((tensor, start, part))
+                blocks += [part[low : low + BLOCK] for low in range(0, len(part), BLOCK)]
+        read_bytes(requests)
+        # The copy is what gets hashed, so the file agrees with its checksums even if the source changes.
+        yield out[:at], b"".join(map(xxh3_128_digest, blocks))
