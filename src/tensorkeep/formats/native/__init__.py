@@ -1,0 +1,24 @@
+"""tensorkeep's own format: a manifest and immutable data files in a folder. See docs/native-format.md."""
+
+from __future__ import annotations
+
+from ...checkpoint import Checkpoint
+from ..source import Source
+from . import manifest
+from .reader import Reader
+from .writer import is_manifest, write
+
+__all__ = ["read", "recognise", "write"]
+
+
+def _head(source: Source) -> Source:
+    return source.at(source.place / manifest.NAME) if source.is_folder else source
+
+
+def recognise(source: Source) -> bool:
+    head = _head(source)
+    return head.place.name == manifest.NAME and head.is_file and is_manifest(head)
+
+
+def read(source: Source) -> Checkpoint:
+    return Reader(_head(source)).checkpoint()

@@ -1,0 +1,129 @@
+"""Opening a native checkpoint."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import msgspec
+
+from ... import dtypes, lazy
+from ...checkpoint import Checkpoint
+from ...dtypes import DType
+from ...errors import CheckpointError, ConflictError, NotFoundError, damaged, parsing
+from ...stores import File
+from ...tensor import Origin, Tensor
+from ...transfer import StoredTensor, Sums
+from ...transfer.stored import check_shape
+from ...tree import codec
+from ..safetensors import layout
+from ..source import Source
+from . import manifest
+from .manifest import Entry, Manifest, Piece
+
+# Up to this many local data files are opened at once, so that a later save cannot take them away.
+_OPENED_AT_ONCE = 32
+
+
+class Reader:
+    """One manifest and the files that it names."""
+
+    def __init__(self, head: Source) -> None:
+        self.head = head
+        data = manifest.verified(head)
+        with parsing(head, "the manifest", msgspec.DecodeError):
+            self.manifest = msgspec.json.decode(data, type=Manifest)
+        count = len(self.manifest.files)
+        eager = head.place.local_path is not None and count <= _OPENED_AT_ONCE
+        self.files = [self._open(number, eager) for number in range(count)]
+        self.sums = [Sums(partial(self._read_sums, number)) for number in range(count)]
+
+    def _open(self, number: int, eager: bool) -> File:
+        record = self.manifest.files[number]
+        try:
+            file = self.head.open(self.head.member(record.name), None if eager else record.size)
+        except NotFoundError:
+            raise self._missing(number) from None
+        self._check_size(number, file.size)
+        return file
+
+    def _names_in(self, number: int, beyond: int = 0) -> list[str]:
+        start = self.manifest.files[number].start
+        found = [
+            (piece.offset, entry.name)
+            for entry in self.manifest.tensors
+            for piece in entry.pieces
+            if piece.file == number and start + piece.offset + piece.nbytes > beyond
+        ]
+        return [name for _, name in sorted(found)] or [""]
+
+    def _missing(self, number: int) -> CheckpointError:
+        try:
+            replaced = self.head.place.read() != self.head.file.read()
+        except (NotFoundError, ConflictError):
+            replaced = True
+        if replaced:
+            return ConflictError(f"{self.head.folder} was replaced or removed while it was being read. Try again.")
+        place = self.head.member(self.manifest.files[number].name)
+        return damaged(place, f"the file, which holds tensor {self._names_in(number)[0]!r}, is missing")
+
+    def _check_size(self, number: int, size: int) -> None:
+        record = self.manifest.files[number]
+        if size != record.size:
+            cause = f"it has {size:,} bytes where {record.size:,} were written"
+            if size < record.size:
+                cause += f", so it is truncated, from tensor {self._names_in(number, size)[0]!r} on"
+            raise damaged(self.head.member(record.name), cause)
+
+    def check_files(self) -> None:
+        """Raise unless every data file is there, at its full size."""
+        for number, file in enumerate(self.files):
+            if (found := file.place.info()) is None:
+                raise self._missing(number)
+            self._check_size(number, found.size)
+
+    def _read_sums(self, number: int) -> bytes:
+        file, record = self.files[number], self.manifest.files[number]
+        try:
+            header = file.read(0, record.start)
+        except NotFoundError:
+            raise self._missing(number) from None
+        text = header[8:]
+        if int.from_bytes(header[:8], "little") != len(text) or layout.check_seal(file, text) != record.seal:
+            raise damaged(file.place, "its header is not the one that the manifest records")
+        with parsing(file.place, "the header"):
+            return layout.read_sums(text)
+
+    def _piece(self, entry: Entry, piece: Piece, dtype: DType, origin: Origin) -> Tensor:
+        shape = entry.shape if piece.shape is None else piece.shape
+        file, nbytes = self.files[piece.file], piece.nbytes
+        offset, sums = self.manifest.files[piece.file].start + piece.offset, self.sums[piece.file]
+        if offset + nbytes > file.size or piece.offset < 0:
+            raise file.cut(offset + nbytes, f"tensor {entry.name!r}")
+        if not nbytes or min(shape, default=1) < 1:
+            check_shape(self.head, entry.name, dtype, shape)
+        if dtype.kind in "OT":
+            raw = StoredTensor(dtypes.BYTE, (nbytes,), nbytes, file, offset, entry.name, sums, piece.block, origin)
+            return layout.as_strings(raw, dtype, shape, file.place, entry.name)
+        if math.prod(shape) * dtype.itemsize != nbytes:
+            raise damaged(self.head, f"the shape of tensor {entry.name!r} does not fit its size")
+        return StoredTensor(dtype, shape, nbytes, file, offset, entry.name, sums, piece.block, origin)
+
+    def tensor(self, entry: Entry) -> Tensor:
+        dtype, origin = dtypes.parse(entry.dtype), self.manifest.origins[entry.origin]
+        if len(entry.pieces) == 1 and entry.pieces[0].shape is None:
+            return self._piece(entry, entry.pieces[0], dtype, origin)
+        pieces = [lazy.Piece(p.corner or (), self._piece(entry, p, dtype, origin)) for p in entry.pieces]
+        shape = check_shape(self.head, entry.name, dtype, entry.shape)
+        tensor = lazy.PiecedTensor(dtype, shape, pieces, f"{self.head}: tensor {entry.name!r}")
+        tensor.origin = origin
+        tensor.check()
+        return tensor
+
+    def checkpoint(self) -> Checkpoint:
+        found = self.manifest
+        tree = codec.decode(found.tree, [self.tensor(entry) for entry in found.tensors])
+        checkpoint = Checkpoint(tree, codec.decode(found.metadata), extras=codec.decode(found.extras))
+        checkpoint.check_files = self.check_files
+        checkpoint.audits += [sums.digests for sums in self.sums]
+        return checkpoint

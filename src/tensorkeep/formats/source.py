@@ -1,0 +1,120 @@
+"""What a format is given to read from."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from .. import dtypes
+from ..dtypes import DType
+from ..errors import DamagedCheckpointError, NotFoundError, UnsupportedError, damaged, parsing
+from ..stores import File, Info, Place
+from ..tree.naming import matcher
+
+HEAD = 4096
+#: The most that is read of a manifest, index or other side file.
+MAX_SIDE_FILE = 1 << 30
+
+
+class Source:
+    """A path that may be a file, a folder or only a prefix, and the files that were opened on its behalf."""
+
+    def __init__(self, place: Place, hints: Any = None, closers: list[Callable[[], object]] | None = None) -> None:
+        self.place = place
+        self.hints = hints
+        #: Called when the checkpoint is closed, or when opening it fails.
+        self.closers = [] if closers is None else closers
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    def at(self, place: Place) -> Source:
+        """Another path that belongs to the same checkpoint."""
+        return Source(place, self.hints, self.closers)
+
+    @cached_property
+    def info(self) -> Info | None:
+        return self.place.info()
+
+    @property
+    def is_file(self) -> bool:
+        return self.info is not None and not self.info.is_folder
+
+    @property
+    def is_folder(self) -> bool:
+        return self.info is not None and self.info.is_folder
+
+    @property
+    def folder(self) -> Place:
+        """The path if it is a folder, and otherwise the folder that it lies in."""
+        return self.place if self.is_folder else self.place.parent
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        """What the folder holds; nothing if the path is not a folder."""
+        return self.place.names() if self.is_folder else []
+
+    @cached_property
+    def file(self) -> File:
+        return self.open(self.place)
+
+    @cached_property
+    def head(self) -> bytes:
+        """The file's first bytes; none if the path is not a file."""
+        return self.file.read(0, min(HEAD, self.file.size)) if self.is_file else b""
+
+    def open(self, place: Place, size: int | None = None) -> File:
+        file = place.open(size)
+        self.closers.append(file.close)
+        return file
+
+    def member(self, relative: str) -> Place:
+        """The place that a file's contents name, which must lie within the folder."""
+        parts = [part for part in re.split(r"[/\\]", relative) if part not in ("", ".")]
+        if not parts or ".." in parts or "\0" in relative or re.match(r"[/\\]|[A-Za-z]:", relative):
+            raise DamagedCheckpointError(
+                f"{self} refers to {relative!r}, which is not a path within its folder. "
+                "Move that file into the folder and correct the reference."
+            )
+        place = self.folder
+        for part in parts:
+            place = place / part
+        return place
+
+    def open_member(self, relative: str) -> File:
+        """Open a file that the checkpoint needs, so that its absence is damage."""
+        try:
+            return self.open(self.member(relative))
+        except NotFoundError:
+            raise damaged(self, f"its file {relative!r} is missing") from None
+
+    def side_file(self) -> bytes:
+        """All of a text file, without the byte order mark that some editors add."""
+        if self.file.size > MAX_SIDE_FILE:
+            raise UnsupportedError(
+                f"{self} has {self.file.size:,} bytes, past the limit of {MAX_SIDE_FILE:,} for a manifest. "
+                "Check that it is the right file."
+            )
+        return self.file.read().removeprefix(codecs.BOM_UTF8)
+
+    def json(self, schema: Any = Any) -> Any:
+        with parsing(self, "the JSON", msgspec.DecodeError):
+            return msgspec.json.decode(self.side_file(), type=schema)
+
+    def dtype_for(self, name: str) -> DType | None:
+        """What `dtypes=` says of a tensor: it is one dtype for all, or a mapping from names or globs."""
+        if not isinstance(self.hints, Mapping):
+            return None if self.hints is None else dtypes.of(self.hints)
+        if name in self.hints:
+            return dtypes.of(self.hints[name])
+        globs = (glob for glob in self.hints if re.search(r"[*?\[]", glob))
+        return next((dtypes.of(self.hints[glob]) for glob in globs if matcher(glob)(name)), None)
+
+    def close(self) -> None:
+        while self.closers:
+            self.closers.pop()()
