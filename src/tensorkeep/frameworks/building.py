@@ -1,0 +1,109 @@
+"""Building new objects from a tree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from ..dtypes import DType
+from ..errors import UsageError
+from ..tensor import Origin, Tensor
+from ..tree import SCALARS, Tagged, Tree
+from . import registry
+from .adapter import Arrays, Later
+
+
+class Builder:
+    """Allocates arrays for stored tensors. `framework` and `device` are the user's wishes, or None."""
+
+    def __init__(self, framework: str | None = None, device: Any = None) -> None:
+        if framework is not None:
+            registry.module(framework)
+        self.framework, self.device = framework, device
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self._arrays: dict[Hashable, Later] = {}
+        self._chosen: dict[Hashable, tuple[Arrays, Any]] = {}
+
+    def array(
+        self,
+        source: Tensor,
+        arrays: Arrays,
+        dtype: DType,
+        device: Any,
+        like: Any = None,
+        view: Tensor | None = None,
+    ) -> Later:
+        """A new array. Asking again for the same gives the same one, so ties come back tied."""
+        if device is None and self.device is not None:
+            device = source.origin.device if self.device == "saved" else self.device
+        key = (
+            id(source),
+            arrays.framework,
+            dtype,
+            device,
+            view and view.origin,
+            getattr(like, "sharding", None),
+        )
+        if key not in self._arrays:
+            target, self._arrays[key] = arrays.allocate(source, dtype, device, like)
+            self.copies.append((source, target))
+        return self._arrays[key]
+
+    def _choose(self, origin: Origin, dtype: DType, framework: str | None, device: Any) -> tuple[Arrays, Any]:
+        wanted = framework or self.framework
+        name = wanted or (origin.framework if registry.is_installed(origin.framework) else "numpy")
+        arrays: Arrays = registry.module(name).ARRAYS
+        if not arrays.supports(dtype):  # strings, for one, exist only in NumPy
+            return registry.module("numpy").ARRAYS, "cpu"
+        if device is None:
+            device = origin.device if self.device == "saved" else self.device or "cpu"
+        return arrays, device
+
+    def check_device(self) -> None:
+        """NumPy arrays may stay on the CPU beside others, but a device that nothing goes to is a mistake."""
+        homeless = {str(d) for arrays, d in self._chosen.values() if arrays.framework == "numpy"} - {"cpu"}
+        if homeless and all(arrays.framework == "numpy" for arrays, _ in self._chosen.values()):
+            raise UsageError(
+                f"These tensors load as NumPy arrays, which cannot be put on {min(homeless)!r}. "
+                "Add framework='torch' or framework='jax', or leave out device=."
+            )
+
+    def build(self, node: Tree, framework: str | None = None, device: Any = None) -> Later:
+        cls = type(node)
+        if isinstance(node, Tensor):
+            key = (node.origin, node.dtype, framework, device)
+            if key not in self._chosen:
+                self._chosen[key] = self._choose(*key)
+            arrays, device = self._chosen[key]
+            return self.array(node, arrays, node.dtype, device)
+        if cls in (dict, list, tuple):
+            parts = node.values() if cls is dict else node
+            if SCALARS.issuperset(map(type, parts)):
+                return lambda: cls(node)
+            laters = [self.build(part, framework, device) for part in parts]
+            if cls is dict:
+                return lambda: {key: later() for key, later in zip(node, laters)}
+            return lambda: cls([later() for later in laters])
+        if cls is Tagged:
+            return self._tagged(node, framework, device)
+        return (lambda: cls(node)) if cls in (set, bytearray) else lambda: node
+
+    def _tagged(self, node: Tagged, framework: str | None, device: Any) -> Later:
+        """A tag of a framework that is not wanted or not there leaves the plain data."""
+        owner = node.kind.partition(".")[0]
+        if owner not in registry.FRAMEWORKS:
+            owner = "python"
+        elif owner != "numpy" and not (
+            (framework or self.framework or owner) == owner and registry.is_installed(owner)
+        ):
+            return self.build(node.value, framework, device)
+        make = registry.module(owner).BUILDERS.get(node.kind)
+        if make is None:
+            return self.build(node.value, framework, device)
+        if owner == "numpy" or node.kind == "bytes":
+            framework, device = "numpy", "cpu"
+        elif owner != "python":
+            framework = owner
+        value = self.build(node.value, framework, device)
+        return functools.cache(lambda: make(value(), node.info))

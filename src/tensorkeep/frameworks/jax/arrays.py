@@ -1,0 +1,124 @@
+"""JAX arrays. They never change, so restoring one makes a new one with its sharding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ... import dtypes
+from ...dtypes import Array, DType
+from ...errors import UsageError
+from ...lazy import DecodedTensor, Piece, PiecedTensor
+from ...tensor import Origin, Tensor, empty, from_array
+from ...tree import Tagged, Tree
+from ..adapter import Arrays, Later
+from ..capture import Capture, refuse
+from ..plan import Plan
+
+KEY = "jax.key"
+
+
+def is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+@functools.cache
+def _origin(device: Any) -> Origin:
+    on_host = device is None or device.platform == "cpu"
+    return Origin("jax", "cpu" if on_host else f"{device.platform}:{device.local_hardware_id or 0}")
+
+
+def _device(wanted: Any) -> Any:
+    """A device or sharding, from itself or from a name such as 'gpu:1'."""
+    if not isinstance(wanted, str):
+        return wanted
+    platform, _, index = wanted.partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise UsageError(f"JAX has no device {wanted!r} here ({error}). Choose another.") from error
+
+
+def values_of(data: jax.Array) -> Tensor:
+    """The values of an array that lies on one device."""
+    device = next(iter(data.devices()))
+    if device.platform == "cpu":
+        return from_array(np.asarray(data), _origin(device))  # shares the memory
+    # JAX keeps the host copy for as long as the array object lives, so a second object is asked for it.
+    tensor = DecodedTensor(data.dtype, data.shape, lambda: np.asarray(jax.device_put(data, device, may_alias=True)))
+    tensor.origin = _origin(device)
+    return tensor
+
+
+def _put(host: Array, place: Any, weak: bool) -> jax.Array:
+    # With 64-bit types switched off, JAX would narrow them without a word.
+    with jax.enable_x64(jax.config.jax_enable_x64 or jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype):
+        if weak and (scalar := jax.numpy.asarray(host.item())).dtype == host.dtype:
+            return scalar if place is None else jax.device_put(scalar, place)
+        return jax.device_put(host, place)
+
+
+class _Arrays(Arrays):
+    framework = "jax"
+
+    def view(self, value: Any, name: str) -> tuple[Tensor, Hashable, bool]:
+        # Only the shape and dtype, which even a donated array still has.
+        return Tensor(np.dtype(np.uint32) if is_key(value) else value.dtype, tuple(value.shape)), id(value), False
+
+    def capture(self, value: Any, name: str, walk: Capture) -> Tree:
+        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise refuse(name, "it has a shape but no values", "Save real arrays, outside of `jax.jit`.")
+        if value.is_deleted():
+            raise refuse(name, "its buffer was donated", "Put the array that the step returned in the state.")
+        if id(value) not in walk.tensors:
+            walk.met.append((name, value))  # keeps the id taken
+            walk.tensors[id(value)] = self._tensor(jax.random.key_data(value) if is_key(value) else value, name)
+        tensor = walk.tensors[id(value)]
+        return Tagged(KEY, tensor, str(jax.random.key_impl(value))) if is_key(value) else tensor
+
+    def _tensor(self, value: jax.Array, name: str) -> Tensor:
+        shards = {tuple(side.start or 0 for side in shard.index): shard for shard in value.addressable_shards}
+        if value.is_fully_replicated:
+            return values_of(next(iter(shards.values())).data)
+        if not value.is_fully_addressable:
+            raise refuse(name, "parts of it lie in other processes", "Gather it first.")
+        pieces = [Piece(corner, values_of(shard.data)) for corner, shard in shards.items()]
+        tensor = PiecedTensor(value.dtype, value.shape, pieces, name)
+        tensor.origin = pieces[0].tensor.origin
+        return tensor
+
+    def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
+        if not is_key(target):
+            return plan.array(self, target, stored, name)
+        impl = str(target.dtype._impl.name)  # `key_impl` takes no abstract key
+        if type(stored) is Tagged and stored.kind == KEY and stored.info != impl:
+            plan.mismatch(name, f"the checkpoint has a {stored.info} key, the state a {impl} key")
+            return None
+        raw = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(target.shape, target.dtype))
+        data = plan.array(self, jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=_place(target)), stored, name)
+        return data and (lambda: jax.random.wrap_key_data(data(), impl=impl))
+
+    def supports(self, dtype: DType) -> bool:
+        exotic = ("float6", "float128", "complex256", "complex32", "bcomplex")
+        name = dtypes.name(dtype)
+        return dtypes.is_number(dtype) and not name.startswith(exotic) and hasattr(jax.numpy, name)
+
+    def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
+        place = _device(device) if device is not None else _place(like)
+        if device == "cpu" and jax.default_backend() == "cpu":
+            place = None  # uncommitted, as a new array is, so that it can meet sharded ones
+        # A weak type stays weak, or the first step after a resume would promote and compile differently.
+        weak = not source.shape and bool(getattr(like, "weak_type", False))
+        host = empty(source.shape, dtype)
+        return from_array(host), functools.cache(lambda: _put(host, place, weak))
+
+
+def _place(like: Any) -> Any:
+    return like.sharding if getattr(like, "committed", True) else None
+
+
+ARRAYS = _Arrays()

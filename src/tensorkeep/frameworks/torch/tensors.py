@@ -1,0 +1,143 @@
+"""Dense torch tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import Parameter
+
+from ...dtypes import DType
+from ...errors import UsageError
+from ...tensor import ArrayTensor, BufferTensor, Origin, Tensor
+from ...tree import Tagged, Tree, untagged
+from ..adapter import Arrays, Later
+from ..capture import Capture, refuse
+from ..plan import Plan
+from . import composite
+from .cuda import CudaTensor
+from .memory import FROM_NUMPY, TO_NUMPY, CopiedTensor, span, use_huge_pages
+
+_PLAIN = frozenset({torch.Tensor, Parameter})
+_STRIDED = torch.strided
+
+
+@functools.cache
+def origin(device: str, parameter: bool = False, requires_grad: bool = False, frozen: bool = False) -> Origin:
+    return Origin("torch", device, parameter, requires_grad, frozen=frozen)
+
+
+def is_dense(value: torch.Tensor) -> bool:
+    """Whether it is one array of values. A subclass that takes over dispatch keeps them somewhere else."""
+    cls = type(value)
+    if cls not in _PLAIN and (
+        cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(value)
+    ):
+        return False
+    return value.layout is _STRIDED and value.dtype in TO_NUMPY and not value.is_nested
+
+
+class _Tensors(Arrays):
+    framework = "torch"
+
+    def view(self, value: torch.Tensor, name: str) -> tuple[Tensor, Hashable, bool]:
+        if not is_dense(value):
+            return Tensor(np.dtype(bool), ()), id(value), False
+        dtype, shape, address = TO_NUMPY[value.dtype], tuple(value.shape), value.data_ptr()
+        on_cpu = value.is_cpu
+        source = origin("cpu" if on_cpu else str(value.device), type(value) is Parameter, value.requires_grad)
+        lazy = value.is_neg() or (dtype.kind not in "fiub" and value.is_conj())
+        if on_cpu and address and not lazy and value.is_contiguous():
+            tensor = BufferTensor(dtype, shape, span(address, value.nbytes), source, value)
+            return tensor, (address, shape, dtype), True
+
+        strides = value.stride()
+        writable = not any(not step and length > 1 for step, length in zip(strides, shape))
+        identity = (address, shape, dtype, strides, value.device, value.is_neg(), value.is_conj())
+        other: Tensor
+        if not value.numel() and not value.is_meta:
+            other, identity = BufferTensor(dtype, shape, span(0, 0), source, value), id(value)  # type: ignore[assignment]
+        elif not address:  # on the meta device, or its storage was freed
+            other, identity, writable = Tensor(dtype, shape), id(value), False  # type: ignore[assignment]
+            other.origin = source
+        elif on_cpu and not lazy:
+            extent = 1 + sum(step * (length - 1) for step, length in zip(strides, shape))
+            steps = [step * dtype.itemsize for step in strides]
+            other = ArrayTensor(np.ndarray(shape, dtype, span(address, extent * dtype.itemsize), 0, steps), source)
+            other.owner = value  # type: ignore[attr-defined]
+        else:
+            other = (CudaTensor if value.is_cuda else CopiedTensor)(value, source)
+        return other, identity, writable
+
+    def capture(self, value: torch.Tensor, name: str, walk: Capture) -> Tree:
+        tensor, identity, _ = self.view(value, name)
+        if type(tensor) is not Tensor:
+            return walk.tensors.setdefault(identity, tensor)
+        if torch.nn.parameter.is_lazy(value) or is_dense(value):
+            raise refuse(name, "it has a shape but no values yet", "Initialize or restore it first.")
+        if composite.is_composite(value):
+            return composite.capture(value, name, walk)
+        cause = f"a {type(value).__name__} of {value.dtype} and {value.layout} is not an array of values"
+        raise refuse(name, cause, "Convert it to an ordinary tensor.")
+
+    def plan(self, target: torch.Tensor, stored: Tree, name: str, plan: Plan) -> Later | None:
+        if is_dense(target) and not (type(stored) is Tagged and stored.kind.startswith("torch.")):
+            later = plan.array(self, target, stored, name)
+            if later is None or plan.fresh or not target.is_meta:
+                return later
+            plan.actions.insert(0, (name, lambda: materialize(target, later)))
+            return None
+        if torch.nn.parameter.is_lazy(target) and isinstance(untagged(stored), Tensor):
+            return plan.build(stored, name, "torch")
+        if is_dense(target) or type(stored) is not Tagged or not composite.is_composite(target):
+            return plan.unlike(name, stored, target)
+        shape = stored.info["shape"] if stored.kind == "torch.sparse" else stored.value["values"].shape
+        if tuple(shape) != target.shape:
+            plan.mismatch(name, f"the checkpoint has the shape {list(shape)}, the state {list(target.shape)}")
+            return None
+        return plan.build(stored, name, "torch", str(target.device))
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype in FROM_NUMPY
+
+    def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
+        device = device or ("cpu" if like.is_meta else like.device)
+        try:
+            value = torch.empty(source.shape, dtype=FROM_NUMPY[dtype], device=device)
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"Could not make a tensor of {source.nbytes:,} bytes on {str(device)!r}: {error}. "
+                "Choose another device, or load less with select=."
+            ) from error
+        if value.is_cpu:
+            use_huge_pages(value)
+        elif value.is_meta:
+            raise UsageError("The meta device holds no values. Use tensorkeep.open to see shapes only.")
+        parameter = source.origin.parameter if like is None else isinstance(like, Parameter)
+        requires_grad = source.origin.requires_grad if like is None else like.requires_grad
+        target = self.view(value, "")[0]
+        if parameter:
+            value = Parameter(value, requires_grad)
+        elif requires_grad:
+            value.requires_grad_()
+        return target, lambda: value
+
+
+def materialize(target: torch.Tensor, later: Later) -> None:
+    """Give a meta tensor values but keep the object, to which its ties and its optimizer refer."""
+    if target.is_meta:
+        value = later().detach()
+        value = Parameter(value, target.requires_grad) if isinstance(target, Parameter) else value
+        value.__class__, value.__dict__ = type(target), target.__dict__
+        torch.utils.swap_tensors(target, value)
+
+
+def note_written(arrays: list[Any]) -> None:
+    """Tell autograd of writes that went past it, as an in-place operation would."""
+    torch.autograd.graph.increment_version([array for array in arrays if isinstance(array, torch.Tensor)])
+
+
+ARRAYS = _Tensors()

@@ -1,0 +1,1 @@
+"""Converting, comparing and combining checkpoints, streamed and across formats."""
