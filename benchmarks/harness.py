@@ -1,0 +1,93 @@
+"""Timing tensorkeep beside its peers, and printing the result as a Markdown table."""
+
+import gc
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+US = "tensorkeep"
+#: Multiplies the size of every input.
+SCALE = float(os.environ.get("BENCH_SCALE", "1"))
+REPEATS = int(os.environ.get("BENCH_REPEATS", "5"))
+
+
+@contextmanager
+def scratch():
+    """A folder on the disk under test, which BENCH_DIR chooses."""
+    with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR")) as folder:
+        yield Path(folder)
+
+
+def files(path):
+    path = Path(path)
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]
+
+
+def fsync(path):
+    """What a peer must add before its save is on disk."""
+    for each in (*files(path), Path(path).parent):
+        descriptor = os.open(each, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def make_cold(path):
+    for file in files(path):
+        with open(file, "rb") as opened:
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def make_warm(path):
+    buffer = bytearray(8 << 20)
+    for file in files(path):
+        with open(file, "rb", buffering=0) as opened:
+            while opened.readinto(buffer):
+                pass
+
+
+def remove(path):
+    """So that no save pays for removing the one before it."""
+    shutil.rmtree(path) if Path(path).is_dir() else Path(path).unlink(missing_ok=True)
+    os.sync()
+
+
+def measure(contenders, before=lambda name: None, repeats=REPEATS):
+    """The median seconds of each function. They take turns, so that drift in the machine falls on all alike."""
+    times = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, function in contenders.items():
+            before(name)
+            gc.collect()
+            start = time.perf_counter()
+            result = function()
+            times[name].append(time.perf_counter() - start)
+            del result
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def heading(title):
+    print(f"\n### {title}\n\n| Work | tensorkeep, ms | Peers, ms | Best peer / tensorkeep |\n|---|---:|---|---:|")
+
+
+def _ms(seconds):
+    return f"{seconds * 1000:,.0f}" if seconds >= 0.01 else f"{seconds * 1000:.2g}"
+
+
+def report(work, seconds):
+    """One row. A ratio above 1 means that tensorkeep is faster."""
+    peers = sorted((value, name) for name, value in seconds.items() if name != US)
+    listed = ", ".join(f"{name} {_ms(value)}" for value, name in peers)
+    ratio = f"{peers[0][0] / seconds[US]:.2f}" if peers else ""
+    print(f"| {work} | {_ms(seconds[US])} | {listed} | {ratio} |", flush=True)
+
+
+def compare(work, contenders, before=lambda name: None, repeats=REPEATS):
+    """Time and report. `contenders` maps names, one of them US, to functions; `before(name)` is not timed."""
+    seconds = measure(contenders, before, repeats)
+    report(work, seconds)
+    return seconds

@@ -1,0 +1,53 @@
+"""The `tensorkeep` command: argument parsing and display only.
+
+It exits with 0 on success, 1 if the answer is no (damaged, different), 2 on any other trouble, 130 on Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import warnings
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import CheckpointError
+from . import commands
+from .terminal import printable
+
+
+class _Commands(click.Group):
+    """Imports only the command that runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        command.name = cmd_name
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
+                return super().invoke(ctx)
+        except CheckpointError as error:
+            complain(error)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+def complain(message: object, kind: str = "error") -> None:
+    click.echo(f"{kind}: " + "\n".join(map(printable, str(message).split("\n"))), err=True)
+
+
+@click.group("tensorkeep", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tensorkeep")
+def main() -> None:
+    """Inspect, verify, compare and convert machine-learning checkpoints."""
