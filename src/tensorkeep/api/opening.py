@@ -17,7 +17,7 @@ from ..errors import (
     UnknownFormatError,
     UsageError,
 )
-from ..formats import detect
+from ..formats import detect, named
 from ..formats.source import Source
 from ..stores import Place, locate
 from ..transfer.buffers import collector_paused
@@ -71,11 +71,24 @@ def open(
 
 
 def _open_parts(paths: list[Any], format: str | None, dtypes: Any, options: Mapping[str, Any]) -> Iterable[Checkpoint]:
-    for path in paths:
+    def part(path: Any) -> Checkpoint:
         if isinstance(path, Checkpoint):
-            yield path.with_tree(path.tree)  # the caller closes its own
-        else:
-            yield retrying(lambda: detect.read(Source(locate(path), dtypes), format, options))  # noqa: B023
+            return path.with_tree(path.tree)  # the caller closes its own
+        return retrying(lambda: detect.read(Source(locate(path), dtypes), format, options))
+
+    *others, last = paths
+    final = part(last)
+    try:
+        # The last path's format may take the others as files of its own checkpoint, as TF.js does a topology.
+        if others and not any(isinstance(path, Checkpoint) for path in paths):
+            claim = getattr(named(final.format).module, "claim", None)
+            if claim and claim(final, [Source(locate(path), dtypes, final.closers) for path in others]):
+                others = []
+        yield from map(part, others)
+    except BaseException:
+        final.close()
+        raise
+    yield final
 
 
 def _selected(parts: list[Checkpoint], select: str | None) -> list[tuple[Checkpoint, Any]]:
