@@ -4,7 +4,7 @@ from .reading import equal, fill, scan
 from .stored import BLOCK, Checked, StoredTensor, Sums, stored_tensor
 from .stream import Stream
 from .workers import ordered, run
-from .writing import block_count, block_sums, write_summed
+from .writing import map_blocks, sums_of_each, write_summed
 
 __all__ = [
     "BLOCK",
@@ -12,13 +12,13 @@ __all__ = [
     "StoredTensor",
     "Stream",
     "Sums",
-    "block_count",
-    "block_sums",
     "equal",
     "fill",
+    "map_blocks",
     "ordered",
     "run",
     "scan",
     "stored_tensor",
+    "sums_of_each",
     "write_summed",
 ]

@@ -26,6 +26,10 @@ class StagedTensor(BufferTensor):
         self.data = arena[position : position + original.nbytes]
         self.arena = arena
         self.position = position
+        self.sums: bytes | None = None
+
+    def block_sums(self) -> bytes | None:
+        return self.sums
 
 
 class Stage:

@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 
 from .. import lazy
 from ..dtypes import Array, DType, little_endian
-from ..errors import DamagedCheckpointError, damaged
+from ..errors import DamagedCheckpointError, damaged, some
 from ..stores import File
 from ..stores.local.system import address
 from ..tensor import CHUNK, NUMPY, Origin, Shape, Tensor, raw_bytes
@@ -232,8 +232,10 @@ def _fetch(
             return bulk(start, end - start, into)
         file.read_into(start, into[: end - start])
         return into
-    except DamagedCheckpointError:
-        raise file.cut(end, f"tensor {spans[-1][3].name!r}") from None
+    except DamagedCheckpointError as error:
+        names = some(dict.fromkeys(span[3].name for span in spans), 3)
+        error.args = (str(error).replace(": ", f": in tensor {names}, ", 1),)
+        raise
 
 
 def _deliver(data: memoryview | None, start: int, spans: Sequence[_Span], digests: bytes | None) -> None:

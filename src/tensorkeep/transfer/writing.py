@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from xxhash import xxh3_128_digest
 
@@ -14,7 +14,9 @@ from ..stores.base import PAGE
 from ..tensor import CHUNK, Tensor
 from . import buffers, progress, workers
 from .staging import StagedTensor
-from .stored import BLOCK, Request, read_bytes
+from .stored import BLOCK, DIGEST, Request, read_bytes
+
+T = TypeVar("T")
 
 
 class _Job(NamedTuple):
@@ -25,13 +27,27 @@ class _Job(NamedTuple):
     runs: list[tuple[Tensor, int, int]]
 
 
-def block_count(nbytes: int) -> int:
-    return -(-nbytes // BLOCK)
+def sums_of_each(tensors: Sequence[Tensor]) -> list[bytes]:
+    """The checksums that `write_summed` would store for each tensor."""
+    digests, at, sums = _each_job(_jobs(tensors, 0), _sum_only, workers.CORES), 0, []
+    for tensor in tensors:
+        sums.append(digests[at : (at := at - DIGEST * (-tensor.nbytes // BLOCK))])
+        if type(tensor) is StagedTensor:  # it cannot change, so writing it need not hash it again
+            tensor.sums = sums[-1]
+    return sums
 
 
-def block_sums(tensors: Sequence[Tensor]) -> bytes:
-    """The checksums that `write_summed` would store."""
-    return _each_job(_jobs(tensors, 0), _sum_only, workers.THREADS)
+def map_blocks(
+    tensors: Sequence[Tensor], function: Callable[[memoryview, Sequence[tuple[Tensor, int, int]]], T]
+) -> Iterator[tuple[T, bytes]]:
+    """Call `function`, in parallel, on runs of whole blocks. Yields its results in order, with the checksums."""
+
+    def work(job: _Job) -> tuple[T, bytes]:
+        with _gathered(job) as (data, digests):
+            progress.advance(len(data))
+            return function(data, job.runs), digests
+
+    return workers.ordered(work, _jobs(tensors, 0))
 
 
 def write_summed(writer: Writer, start: int, tensors: Sequence[Tensor], header: Callable[[bytes], bytes]) -> None:
@@ -47,7 +63,7 @@ def write_summed(writer: Writer, start: int, tensors: Sequence[Tensor], header: 
     if writer.seekable:
         _write_bytes(writer, header(_each_job(jobs, write, workers.THREADS)))
         return
-    digests = block_sums(tensors)
+    digests = _each_job(jobs, _sum_only, workers.THREADS)
     _write_bytes(writer, header(digests))
     if _each_job(jobs, write, 1) != digests:
         raise ConflictError("A tensor changed while it was being saved. Use save_async, which copies it first.")
@@ -91,13 +107,13 @@ def _sum_only(job: _Job) -> bytes:
 
 
 def _sums_in_place(job: _Job) -> bytes:
-    return b"".join(
-        [
-            xxh3_128_digest(tensor.data[at : at + BLOCK])  # type: ignore[index]
-            for tensor, start, stop in job.runs
-            for at in range(start, stop, BLOCK)
-        ]
-    )
+    digests = []
+    for tensor, start, stop in job.runs:
+        if (known := tensor.block_sums()) is not None:
+            digests.append(known[DIGEST * (start // BLOCK) : -DIGEST * (-stop // BLOCK)])
+        elif (data := tensor.data) is not None:
+            digests += [xxh3_128_digest(data[at : at + BLOCK]) for at in range(start, stop, BLOCK)]
+    return b"".join(digests)
 
 
 def _staged_bytes(job: _Job) -> memoryview | None:

@@ -6,9 +6,9 @@ from ...checkpoint import Checkpoint
 from ..source import Source
 from . import manifest
 from .reader import Reader
-from .writer import is_manifest, write
+from .writer import is_manifest, remove, write, write_after
 
-__all__ = ["read", "recognise", "write"]
+__all__ = ["read", "recognise", "remove", "write", "write_after"]
 
 
 def _head(source: Source) -> Source:

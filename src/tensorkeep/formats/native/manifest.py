@@ -18,6 +18,14 @@ MAGIC = b'{"tensorkeep":"'
 _BODY = len(MAGIC) + 32
 
 
+class Compression(msgspec.Struct):
+    #: The size of the data file before it was compressed, to which `start` and all offsets refer.
+    size: int
+    #: Where the table of frames starts, and its checksum.
+    table: int
+    checksum: str
+
+
 class DataFile(msgspec.Struct, omit_defaults=True):
     name: str
     size: int
@@ -25,6 +33,7 @@ class DataFile(msgspec.Struct, omit_defaults=True):
     start: int
     #: The checksum of the header, which holds those of the blocks.
     seal: str
+    compression: Compression | None = None
 
 
 class Piece(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):

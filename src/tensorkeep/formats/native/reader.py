@@ -19,10 +19,16 @@ from ...tree import codec
 from ..safetensors import layout
 from ..source import Source
 from . import manifest
-from .manifest import Entry, Manifest, Piece
+from .compression import ExpandedFile
+from .manifest import DataFile, Entry, Manifest, Piece
 
 # Up to this many local data files are opened at once, so that a later save cannot take them away.
 _OPENED_AT_ONCE = 32
+
+
+def open_data(file: File, record: DataFile) -> File:
+    """A data file as the safetensors file that it is, or was before it was compressed."""
+    return file if record.compression is None else ExpandedFile(file, record.compression)
 
 
 class Reader:
@@ -37,6 +43,7 @@ class Reader:
         eager = head.place.local_path is not None and count <= _OPENED_AT_ONCE
         self.files = [self._open(number, eager) for number in range(count)]
         self.sums = [Sums(partial(self._read_sums, number)) for number in range(count)]
+        head.closers.append(self.sums.clear)  # ends a reference cycle, so the manifest is freed at once
 
     def _open(self, number: int, eager: bool) -> File:
         record = self.manifest.files[number]
@@ -45,7 +52,7 @@ class Reader:
         except NotFoundError:
             raise self._missing(number) from None
         self._check_size(number, file.size)
-        return file
+        return open_data(file, record)
 
     def _names_in(self, number: int, beyond: int = 0) -> list[str]:
         start = self.manifest.files[number].start

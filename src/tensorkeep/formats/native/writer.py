@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 from ... import dtypes
 from ...checkpoint import Checkpoint
@@ -16,19 +15,13 @@ from ...tree import codec
 from ..attempt import Attempt, attempt
 from ..safetensors import layout
 from ..source import Source
-from . import manifest
+from . import compression, manifest, planes, sharing
 from .manifest import DataFile, Entry, Manifest, Piece
+from .sharing import Written
 
 #: A new data file is started at this size, or at this many tensors, which keeps its header within limits.
 FILE_SIZE = 4 << 30
 FILE_TENSORS = 100_000
-
-
-class Written(NamedTuple):
-    """A data file of the new checkpoint, and each of its tensors' offset and first block."""
-
-    record: DataFile
-    places: Mapping[str, tuple[int, int]]
 
 
 def split(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
@@ -57,14 +50,24 @@ def is_manifest(head: Source) -> bool:
     """Even a damaged one, which the data files beside it give away."""
     if b'"tensorkeep"' in head.head[:64] or b'"version":1,"metadata"' in head.head[:128]:
         return True
-    return any(name.startswith("data-") and name.endswith(".safetensors") for name in head.folder.names())
+    return any(name.startswith("data-") and name.endswith((".safetensors", ".bin")) for name in head.folder.names())
 
 
-def write_file(current: Attempt, number: int, tensors: Mapping[str, Tensor]) -> Written:
-    name = f"data-{current.id}-{number:03}.safetensors"
-    file = layout.Layout(tensors, {}, current.folder)
-    file.write(current.create(name, file.size))
-    return Written(DataFile(name, file.size, file.start, file.seal), file.places)
+def write_tensors(
+    current: Attempt, tensors: Mapping[str, Tensor], compress: bool, earlier: Sequence[Place], tag: str = ""
+) -> list[Written]:
+    """Put tensors in data files. `tag` keeps apart the file names of several writers in one attempt."""
+    files, sets = sharing.share(current, tensors, earlier, tag) if earlier else ([], [tensors])
+    for number, group in enumerate(group for part in sets for group in split(part)):
+        file, stem = layout.Layout(group, {}, current.folder), f"data-{current.id}{tag}-{number:03}"
+        if compress:
+            size, how = compression.write(file, current.create(f"{stem}.bin"))
+            record = DataFile(f"{stem}.bin", size, file.start, file.seal, how)
+        else:
+            file.write(current.create(f"{stem}.safetensors", file.size))
+            record = DataFile(f"{stem}.safetensors", file.size, file.start, file.seal)
+        files.append(Written(record, file.places))
+    return files
 
 
 def describe(checkpoint: Checkpoint) -> Manifest:
@@ -85,14 +88,36 @@ def describe(checkpoint: Checkpoint) -> Manifest:
     )
 
 
-def write(checkpoint: Checkpoint, place: Place) -> None:
+def write(checkpoint: Checkpoint, place: Place, *, compress: bool = False) -> dict[str, int]:
+    return write_after((), checkpoint, place, compress=compress)
+
+
+def write_after(
+    earlier: Sequence[Place], checkpoint: Checkpoint, place: Place, *, compress: bool = False
+) -> dict[str, int]:
+    """Write a step that follows the `earlier` ones, and share with them what has not changed."""
+    if compress:
+        planes.library()
     described = describe(checkpoint)
     tensors = {name: layout.as_bytes(tensor, name) for name, tensor in checkpoint.distinct.items()}
     entries = {entry.name: entry for entry in described.tensors}
     with begin(place) as current:
-        files = [write_file(current, number, group) for number, group in enumerate(split(tensors))]
-        for number, (record, places) in enumerate(files):
+        for number, (record, places) in enumerate(write_tensors(current, tensors, compress, earlier)):
             described.files.append(record)
             for name, (offset, block) in places.items():
                 entries[name].pieces.append(Piece(number, offset, tensors[name].nbytes, block))
         current.commit(manifest.encode(described, place))
+    return {"stored_bytes": sum(file.size for file in described.files)}
+
+
+def remove(place: Place) -> None:
+    """Remove a checkpoint, or the remains of one, and nothing else that lies in its folder."""
+    head = place / manifest.NAME
+    if place.info() is None:
+        return
+    head.remove()
+    place.sync()  # so that a crash cannot leave a manifest without its files
+    with begin(place):
+        pass  # it sweeps the data files that no manifest names
+    head.replace().abort()  # and this, a manifest that a killed save was writing
+    place.remove()

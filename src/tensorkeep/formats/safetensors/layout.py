@@ -92,6 +92,19 @@ def key_for(name: str) -> str:
     return name + "~" if name.startswith(METADATA) else name
 
 
+def _spelling(tensor: Tensor) -> tuple[str, Shape]:
+    """The dtype and shape as the header gives them. A dtype that the format lacks is stored as bytes."""
+    code, shape = _CODES.get(tensor.dtype), tensor.shape
+    if code == "F4" and shape:
+        return code, (*shape[:-1], 2 * shape[-1])
+    return ("U8", (tensor.nbytes,)) if code is None or code == "F4" else (code, shape)
+
+
+def describes(stored: Tensor, tensor: Tensor) -> bool:
+    """Whether a header entry that was read as `stored` is also right for `tensor`."""
+    return _spelling(stored) == _spelling(tensor)
+
+
 class Layout:
     """A file that is ready to be written. `places` has each tensor's offset in the data and first block."""
 
@@ -101,11 +114,7 @@ class Layout:
         entries: dict[str, Entry] = {}
         offset = block = 0
         for name, tensor in self.tensors.items():
-            code, shape, nbytes = _CODES.get(tensor.dtype), tensor.shape, tensor.nbytes
-            if code == "F4" and shape:
-                shape = (*shape[:-1], 2 * shape[-1])
-            elif code is None or code == "F4":
-                code, shape = "U8", (nbytes,)
+            (code, shape), nbytes = _spelling(tensor), tensor.nbytes
             entries[key_for(name)] = Entry(code, shape, (offset, offset + nbytes))
             self.places[name] = (offset, block)
             offset += nbytes
