@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from . import federated
     from .api.background import save_async
     from .api.builder import Builder
-    from .run import Run
+    from .run.trainer import Run
     from .tools.average import average
     from .tools.convert import convert
     from .tools.diff import diff
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 # Imported on first use, which keeps `import tensorkeep` quick.
 _LAZY = {
     "Builder": ".api.builder",
-    "Run": ".run",
+    "Run": ".run.trainer",
     "average": ".tools.average",
     "convert": ".tools.convert",
     "diff": ".tools.diff",

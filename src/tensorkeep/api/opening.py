@@ -19,7 +19,9 @@ from ..errors import (
 )
 from ..formats import detect, named
 from ..formats.source import Source
+from ..run import history
 from ..stores import Place, locate
+from ..transfer import background
 from ..transfer.buffers import collector_paused
 from ..tree import naming
 
@@ -74,7 +76,7 @@ def _open_parts(paths: list[Any], format: str | None, dtypes: Any, options: Mapp
     def part(path: Any) -> Checkpoint:
         if isinstance(path, Checkpoint):
             return path.with_tree(path.tree)  # the caller closes its own
-        return retrying(lambda: detect.read(Source(locate(path), dtypes), format, options))
+        return retrying(lambda: _open_one(locate(path), format, dtypes, options))
 
     *others, last = paths
     final = part(last)
@@ -89,6 +91,17 @@ def _open_parts(paths: list[Any], format: str | None, dtypes: Any, options: Mapp
         final.close()
         raise
     yield final
+
+
+def _open_one(place: Place, format: str | None, dtypes: Any, options: Mapping[str, Any]) -> Checkpoint:
+    background.settle(place.key)
+    if (found := history.resolve(place)) is None:
+        return detect.read(Source(place, dtypes), format, options)
+    step, own_format = found
+    try:
+        return detect.read(Source(step, dtypes), format or own_format, options)
+    except NotFoundError as error:
+        raise ConflictError(f"{step} was pruned while it was being opened. Try again.") from error
 
 
 def _selected(parts: list[Checkpoint], select: str | None) -> list[tuple[Checkpoint, Any]]:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import datetime
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from .. import formats
 from ..checkpoint import Checkpoint
 from ..errors import UsageError
+from ..formats import native
 from ..frameworks import Capture
+from ..run import history
 from ..stores import Place, locate, memory
+from ..transfer import background
 from ..transfer.buffers import collector_paused
 from ..tree import naming
 from .opening import StrPath
@@ -45,6 +48,7 @@ class Destination:
 
     def __init__(self, path: StrPath, format: str | None, compress: bool, options: Mapping[str, Any]) -> None:
         self.place: Place = locate(path)
+        history.refuse_writing(self.place)
         self.options = {**options, "compress": True} if compress else dict(options)
         self._select = self.options.pop("select", None)
         self._naming = naming.Naming(**{key: self.options.pop(key) for key in _NAMING if key in self.options})
@@ -61,9 +65,13 @@ class Destination:
             tree = naming.select(tree, self._select, "The state")
         return Checkpoint(self._naming.apply(tree, self.place), Capture().plain(dict(metadata), "metadata"))
 
-    def write(self, checkpoint: Checkpoint) -> SaveInfo:
+    def write(self, checkpoint: Checkpoint, earlier: Sequence[Place] = ()) -> SaveInfo:
+        """`earlier` are a run's last steps, newest first, with which the native format shares files."""
         started = time.perf_counter()
-        details = formats.write(self.format, checkpoint, self.place, self.options)
+        if self.format.name == "native":
+            details = native.write_after(earlier, checkpoint, self.place, **self.options)
+        else:
+            details = formats.write(self.format, checkpoint, self.place, self.options)
         nbytes = sum(tensor.nbytes for tensor in checkpoint.distinct.values())
         seconds, now = time.perf_counter() - started, datetime.datetime.now(datetime.UTC)
         return SaveInfo(str(self.place), self.format.name, len(checkpoint), nbytes, seconds, now, details)
@@ -86,6 +94,8 @@ def save(
     >>> save("final", {"model": model, "optimizer": optimizer, "step": 7})
     """
     destination = Destination(path, format, compress, options)
+    background.settle(destination.place.key)
+    background.raise_failure()
     with collector_paused():
         return destination.write(destination.checkpoint(state, metadata))
 

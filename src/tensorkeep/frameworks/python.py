@@ -177,7 +177,7 @@ class _Attributes(Container):
             (setattr if self.mutable else object.__setattr__)(value, name, child)
 
 
-class _StateDict(Stateful):
+class StateDict(Stateful):
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
         return walk.node(value.state_dict(), name)
 
@@ -231,7 +231,7 @@ class _Unknown(Adapter):
         return plan.unlike(name, stored, target)
 
 
-STATE_DICT = _StateDict()
+STATE_DICT = StateDict()
 
 
 def adapter(cls: type) -> Adapter:

@@ -38,9 +38,13 @@ def is_installed(framework: str) -> bool:
         return False
 
 
+def is_imported(framework: str) -> bool:
+    return sys.modules.get(framework) is not None
+
+
 def in_use() -> list[ModuleType]:
     """No object can belong to a library that has not been imported."""
-    return [module(framework) for framework in FRAMEWORKS if sys.modules.get(framework)]
+    return [module(framework) for framework in FRAMEWORKS if is_imported(framework)]
 
 
 def _find_adapter(cls: type) -> Adapter:

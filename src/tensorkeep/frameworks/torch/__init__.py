@@ -10,13 +10,14 @@ import torch
 from ...tree import Tagged, Tree
 from ..adapter import Adapter
 from ..capture import Capture
-from ..python import Generator
+from ..python import Generator, StateDict
 from . import composite
 from .modules import Modules
 from .optimizers import Optimizers
+from .overlap import Fence
 from .tensors import ARRAYS, note_written
 
-__all__ = ["ARRAYS", "BUILDERS", "adapter", "note_written"]
+__all__ = ["ARRAYS", "BUILDERS", "Fence", "adapter", "note_written"]
 
 
 class _Value(Adapter):
@@ -25,6 +26,14 @@ class _Value(Adapter):
 
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
         return Tagged(self.kind, self.plain(value))
+
+
+class _Loader(StateDict):
+    def load(self, target: Any, state: Any) -> None:
+        target.load_state_dict(state)
+        # The loader would make its iterator at the first batch, drawing a seed that the saved run had drawn
+        # long before. Asking for its state has it do so now, before the random generators are restored.
+        target.state_dict()
 
 
 def _state_bytes(state: torch.Tensor) -> bytes:
@@ -42,6 +51,8 @@ def adapter(cls: type) -> Adapter | None:
         return Modules()
     if issubclass(cls, torch.optim.Optimizer):
         return Optimizers()
+    if issubclass(cls, torch.utils.data.DataLoader) and hasattr(cls, "state_dict"):
+        return _Loader()
     if cls is torch.Generator:
         return Generator(
             "torch.Generator",

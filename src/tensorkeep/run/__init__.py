@@ -1,0 +1,1 @@
+"""Training runs: folders of numbered checkpoints, with resume and retention."""

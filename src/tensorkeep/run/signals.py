@@ -1,0 +1,53 @@
+"""Putting off a scheduler's request to stop until the step is saved."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+from typing import Any, NoReturn
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Preemption:
+    """Catches the signals from now until `stop_catching`."""
+
+    def __init__(self) -> None:
+        #: The first signal that came, if any did.
+        self.received: int | None = None
+        self._process = os.getpid()
+        self._previous: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            for number in _SIGNALS:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    self._previous[number] = signal.signal(number, self._note) or signal.SIG_DFL
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() == self._process:
+            self.received = self.received or number
+        else:  # a forked worker, which inherited this handler and has no step to finish
+            self.stop_catching()
+            signal.raise_signal(number)
+
+    def stop_catching(self) -> None:
+        for number, previous in self._previous.items():
+            if signal.getsignal(number) == self._note:
+                with suppress(ValueError):  # collected on another thread
+                    signal.signal(number, previous)
+
+    def exit(self, number: int) -> NoReturn:
+        """Run the user's own handler, which may itself exit, and then end as the signal would have."""
+        self.stop_catching()
+        if callable(previous := self._previous.get(number)):
+            previous(number, sys._getframe())
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        with suppress(ValueError):
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        raise SystemExit(128 + number)  # a container's first process is immune to default actions

@@ -1,0 +1,228 @@
+"""`Run`, the trainer's side of a run."""
+
+from __future__ import annotations
+
+import datetime
+import operator
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self
+
+from .. import formats
+from ..api.background import Snapshot
+from ..api.opening import StrPath
+from ..api.saving import Destination, SaveInfo
+from ..checkpoint import Checkpoint
+from ..errors import UsageError
+from ..frameworks import random_state
+from ..stores import locate
+from ..transfer import background
+from . import history, intervals, resuming
+from .folder import DEFAULT_NAME, Folder
+from .history import Step
+from .intervals import Interval
+from .keeper import Keeper
+from .metrics import hold, numbers
+from .retention import Policy
+from .signals import Preemption
+
+
+class Run:
+    """A folder of checkpoints, each numbered by the count of steps completed.
+
+    >>> with Run("runs/gpt", every=500, keep_last=3, keep_best=("loss", "min")) as run:
+    ...     for step in run.steps(10_000, state):
+    ...         run.log(loss=train_step())
+
+    `every` and `keep_every` are steps or durations. With no `keep_` option nothing is deleted. `overlap` copies
+    parameters and optimizer state during the next forward and backward pass. `format`, `name` and the other
+    options say how steps are written, as for `save`.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        every: Interval | None = None,
+        *,
+        keep_last: int | None = None,
+        keep_best: Sequence[Any] | None = None,
+        keep_every: Interval | None = None,
+        overlap: bool = False,
+        compress: bool = False,
+        format: str | None = None,
+        name: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.place = locate(path)
+        self._every = intervals.parse(every, "every")
+        self._policy = Policy(keep_last, keep_best, keep_every)
+        self._overlap, self._compress, self._metadata, self._options = overlap, compress, metadata, options
+        self._folder = _folder(Folder.find(self.place) or self.place, name, format)
+        self._destination(0)  # so that a wrong option shows now, not after the first hour
+        self._keeper: Keeper | None = None
+        self._entered = False
+        self._preemption: Preemption | None = None
+        self._logged: dict[str, Any] = {}
+        self._pending: list[tuple[int, Future[SaveInfo]]] = []
+        self._resumed: tuple[Any, int] | None = None
+        self._saved_at = time.monotonic()
+
+    def steps(self, total: int, state: Any) -> Iterator[int]:
+        """Resume `state`, then count the remaining steps, saving when due and after the last.
+
+        After a `break` or an exception nothing more is saved, since the step may be half done. SIGTERM and
+        SIGUSR1 let the step finish, save it, and then end the process.
+        """
+        already = self._resumed is not None and self._resumed[0] is state
+        start = self._resumed[1] if self._resumed and already else self.resume(state)
+        self._resumed = None
+        preemption = self._preemption = Preemption()
+        try:
+            for step in range(start, total):
+                self._logged = {}
+                yield step
+                stopping = preemption.received
+                if (self.due(step + 1) or stopping or step + 1 == total) and step + 1 > self._newest():
+                    self.save(step + 1, state)
+                if stopping:
+                    break
+            self.wait()
+        finally:
+            self._end_steps()
+
+    def _end_steps(self) -> None:
+        preemption, self._preemption = self._preemption, None
+        if preemption is None:
+            return
+        preemption.stop_catching()
+        if preemption.received:
+            self.close()
+            preemption.exit(preemption.received)
+        if not self._entered and not self._pending:
+            self.close()
+
+    def log(self, **metrics: Any) -> None:
+        """Note numbers for the current step. A tensor is read only if the step is saved."""
+        self._collect()
+        self._logged.update({name: hold(name, value) for name, value in metrics.items()})
+
+    def resume(self, state: Any, step: int | None = None, **options: Any) -> int:
+        """Restore the newest step that verifies, and the random generators. Returns its number, or 0 in a new run.
+
+        With `step`, go back to that one; the later steps are moved to `set-aside`. `options` are `restore`'s.
+        """
+        self.wait()
+        found = resuming.resume(self._own(), state, step, options)
+        self._resumed, self._saved_at = (state, found), time.monotonic()
+        return found
+
+    def due(self, step: int) -> bool:
+        """Whether `every` calls for a save now that `step` steps are complete."""
+        self._collect()
+        if isinstance(self._every, datetime.timedelta):
+            due = time.monotonic() - self._saved_at >= self._every.total_seconds()
+        else:
+            due = self._every is not None and step > 0 and step % self._every == 0
+        if not due and self._preemption is None:  # outside `steps`, this is the only sign that a step is over
+            self._logged = {}
+        return due
+
+    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> Future[SaveInfo]:
+        """Capture `state` as checkpoint number `step`, and write it in the background."""
+        self._collect()
+        keeper, step = self._own(), _step_number(step)
+        if step <= self._newest():
+            raise UsageError(
+                f"{self.place} already has step {self._newest()}, so step {step} cannot be saved. "
+                "Call resume(state) first, or resume(state, step=N) to go back."
+            )
+        destination, now = self._destination(step), datetime.datetime.now(datetime.UTC)
+        values = numbers({**self._logged, **(metrics or {})})
+        new = Step(step, str(destination.place), now, values, self._policy.best)
+        snapshot = Snapshot(destination, state, self._metadata, self._overlap)
+        # After the snapshot, since asking a data loader for its state may draw a seed.
+        record = {"date": now, "metrics": values, "keep_best": self._policy.best, "random": random_state.get()}
+
+        def write(checkpoint: Checkpoint) -> SaveInfo:
+            return keeper.add(new, checkpoint, record, lambda whole: destination.write(whole, keeper.earlier()))
+
+        future = snapshot.write_later(write)
+        self._pending.append((step, future))
+        self._logged, self._resumed, self._saved_at = {}, None, time.monotonic()
+        keeper.warn_of_unseen_metric(new)
+        return future
+
+    def wait(self) -> None:
+        """Return once every save is on disk, or raise the error of one that failed."""
+        background.settle(self.place.key, below=True)
+        self._collect()
+
+    def history(self) -> list[Step]:
+        """The saved steps, oldest first, with their metrics and sizes."""
+        self.wait()
+        return history.list_steps(self.place) if Folder.find(self.place) else []
+
+    def close(self) -> None:
+        """Wait for the saves, and let another trainer have the run."""
+        try:
+            while self._pending:
+                self._pending[-1][1].exception()
+                self._collect()
+        finally:
+            keeper, self._keeper = self._keeper, None
+            if keeper is not None and all(future.done() for _, future in self._pending):
+                keeper.ownership.release()
+
+    def __enter__(self) -> Self:
+        self._own()
+        self._entered = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered = False
+        self._end_steps()
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.place)!r})"
+
+    def _own(self) -> Keeper:
+        self._keeper = self._keeper or Keeper(self._folder, self._policy)
+        return self._keeper
+
+    def _destination(self, step: int) -> Destination:
+        return Destination(self._folder.step(step), self._folder.format, self._compress, self._options)
+
+    def _newest(self) -> int:
+        return max([step for step, _ in self._pending] + self._own().numbers[-1:], default=-1)
+
+    def _collect(self) -> None:
+        """Raise the error of a save that has failed."""
+        while self._pending and self._pending[0][1].done():
+            self._pending.pop(0)[1].result()
+
+
+def _step_number(step: Any) -> int:
+    try:
+        if (number := operator.index(step)) >= 0:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"{step!r:.40} is not a step. Call save(step, state) with the count of steps completed.")
+
+
+def _folder(existing: Folder | StrPath, name: str | None, format: str | None) -> Folder:
+    if not isinstance(existing, Folder):
+        place = locate(existing)
+        if name is None:
+            kind = formats.named(format or "native")
+            name = DEFAULT_NAME + ("".join(kind.extensions[:1]) if getattr(kind.module, "SINGLE_FILE", False) else "")
+        return Folder(place, name, format or formats.for_writing(place / name, None, {}).name)
+    if name not in (None, existing.name) or format not in (None, existing.format):
+        raise UsageError(
+            f"{existing.place} keeps its steps as {existing.format}, named {existing.name!r}. "
+            "Leave out format= and name=, or choose another folder."
+        )
+    return existing
