@@ -1,0 +1,90 @@
+"""Fitting a checkpoint to a format that holds only named tensors of a few dtypes, and JSON beside them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..checkpoint import Checkpoint
+from ..dtypes import Array, DType
+from ..errors import UnsupportedError
+from ..tensor import Tensor, from_array
+
+# The dtypes that may stand for each plain value, best first.
+_STAND_INS = {bool: ("bool",), int: ("int64", "int32"), float: ("float64", "float32"), complex: ("complex64",)}
+
+
+def tensors_of(
+    checkpoint: Checkpoint,
+    where: object,
+    format: str,
+    held: Sequence[str],
+    is_encoded: Callable[[str, DType], bool] = lambda name, dtype: False,
+) -> dict[str, Tensor]:
+    """Every leaf as a tensor whose dtype is `held` or that the writer encodes itself. Text counts as held."""
+    allowed = set(map(dtypes.parse, held))
+    result = {}
+    for name, leaf in checkpoint.leaves.items():
+        tensor = leaf if isinstance(leaf, Tensor) else _stand_in(leaf, held)
+        if tensor is None:
+            raise UnsupportedError(
+                f"{where}: {format} holds only tensors, and none of its dtypes holds {name!r} = {leaf!r:.60} exactly. "
+                "Leave it out with exclude= (--exclude), or make it an array."
+            )
+        if tensor.dtype not in allowed and not is_text(tensor.dtype) and not is_encoded(name, tensor.dtype):
+            raise UnsupportedError(
+                f"{where}: {name!r} is {dtypes.name(tensor.dtype)}, and {format} holds only {', '.join(held)} and "
+                "strings. Cast it (dtype= or --dtype when converting), or leave it out with exclude= (--exclude)."
+            )
+        result[name] = tensor
+    return result
+
+
+def _stand_in(value: Any, held: Sequence[str]) -> Tensor | None:
+    if isinstance(value, str | bytes):
+        return from_array(np.array(value, dtypes.STRING))
+    if isinstance(value, np.generic):
+        return from_array(np.asarray(value))
+    for name in _STAND_INS.get(type(value), ()):
+        if name in held:
+            try:
+                with np.errstate(over="ignore"):
+                    array = np.array(value, name)
+            except OverflowError:
+                continue
+            if array.item() == value or (isinstance(value, float) and np.isnan(value)):
+                return from_array(array)
+    return None
+
+
+def is_text(dtype: DType) -> bool:
+    return dtype.kind in "OTSU"
+
+
+def byte_strings(values: Array, where: object, name: str) -> list[bytes]:
+    """The elements of an array of text, with `str` encoded as UTF-8."""
+    try:
+        return [item.encode() if isinstance(item, str) else item for item in values.reshape(-1).tolist()]
+    except UnicodeEncodeError:
+        raise UnsupportedError(f"{where}: {name!r} holds text that is not valid Unicode. Encode it to bytes.") from None
+
+
+def metadata_json(value: Any, where: object, key: str) -> bytes:
+    """One entry of the metadata as compact JSON. msgspec would turn NaN into null and bytes into text."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_item).encode()
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"{where}: this format keeps metadata as JSON, which cannot hold {key!r} ({error}). "
+            "Pass metadata= without it."
+        ) from None
+
+
+def _item(value: Any) -> Any:
+    if isinstance(value, np.bool | np.integer | np.float16 | np.float32):
+        return value.item()
+    raise TypeError(f"it contains a {type(value).__name__}")
