@@ -10,6 +10,7 @@ from ...errors import need
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
+_POLYNOMIAL = 0x82F63B78
 _DELTA = 0xA282EAD8
 _BITS = 0xFFFFFFFF
 
@@ -32,3 +33,13 @@ def mask(crc: int) -> int:
 def unmask(stored: int) -> int:
     rotated = (stored - _DELTA) & _BITS
     return (rotated >> 17 | rotated << 15) & _BITS
+
+
+def rewind(data: Bytes, value: int) -> int:
+    """The inverse of `update`: what the checksum was before `data`. It goes bit by bit, so keep `data` short."""
+    state = value ^ _BITS
+    for byte in reversed(data):
+        for _ in range(8):
+            state = (state ^ _POLYNOMIAL) << 1 | 1 if state >> 31 else state << 1
+        state ^= byte
+    return state ^ _BITS

@@ -1,0 +1,167 @@
+"""Reading a bundle."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .... import lazy, transfer
+from ....checkpoint import Checkpoint
+from ....dtypes import Array, DType
+from ....errors import ConflictError, NotFoundError, UnknownFormatError, damaged
+from ....lazy import Piece
+from ....stores import File
+from ....tensor import Shape, Tensor, raw_bytes
+from ...containers import crc32c
+from ...containers.table import Table
+from ...source import Source
+from .. import paths, protos, slices, strings
+from ..protos import PROTOS
+from ..recent import Recent
+
+_SMALL = 1 << 15
+_PAGE = 1 << 20
+_MOST_SHARDS = 99_999
+
+
+def read_header(index: Table) -> Any:
+    where = index.file.place
+    key, value = next(index.items(), (None, b""))
+    header = PROTOS.parse("BundleHeader", value, where)
+    if key != b"" or not 0 < header.num_shards <= _MOST_SHARDS:
+        raise damaged(where, "it is not the index of a TensorFlow bundle, having no header")
+    protos.check_version(header.version, where)
+    return header
+
+
+def read(source: Source) -> Checkpoint:
+    index = paths.bundle(source) or paths.bundle(paths.latest(source))
+    if index is None:
+        raise UnknownFormatError(f"{source} is not a TensorFlow V2 checkpoint. Give its prefix or its .index file.")
+    try:
+        return _Bundle(index).checkpoint()
+    finally:
+        # Every save reuses the names of the data files, so those that were opened may be a later one's.
+        if (now := index.place.info()) is None or index.info is None or now.identity != index.info.identity:
+            raise ConflictError(f"{index} was replaced while it was being read. Open it again.")
+
+
+class _Bundle:
+    def __init__(self, index: Source) -> None:
+        self.index, self.table = index, Table(index.file)
+        header = read_header(self.table)
+        self.shards, self.order = header.num_shards, ">" if header.endianness else "<"
+        self.entries = {key: PROTOS.parse("BundleEntry", value, index) for key, value in self.table.items() if key}
+        self.files: dict[int, File] = {}
+        self.pages = Recent(_read_page)
+        self.layouts: dict[tuple[int, bytes], tuple[protos.Type, DType, Shape, int]] = {}
+        index.closers.append(self.pages.clear)
+
+    def checkpoint(self) -> Checkpoint:
+        transfer.run(self.open_shard, sorted({entry.shard for entry in self.entries.values() if not entry.slices}))
+        tensors, quantized, opaque = {}, {}, []
+        for key, entry in self.entries.items():
+            if not key[0]:  # a slice, which is found through its tensor
+                continue
+            name = protos.text(key)
+            if entry.dtype in protos.OPAQUE_IDS:
+                opaque.append(name)
+                continue
+            layout = self.layout(entry, name)
+            tensors[name] = self.sliced(key, entry, name) if entry.slices else self.stored(entry, name, *layout)
+            if layout[0].name[0] == "q":
+                quantized[name] = layout[0].name
+        checkpoint = Checkpoint(tensors, protos.metadata(self.index, quantized, opaque))
+        checkpoint.audits.append(partial(self.table.read_block, self.table.metaindex))
+        return checkpoint
+
+    def open_shard(self, shard: int) -> None:
+        place = paths.data_file(paths.prefix_of(self.index.place), shard, self.shards)
+        try:
+            self.files[shard] = self.index.open(place)
+        except NotFoundError:
+            raise damaged(self.index, f"its file {place.name!r} is missing") from None
+
+    def layout(self, entry: Any, name: str) -> tuple[protos.Type, DType, Shape, int]:
+        key = entry.dtype, entry.shape
+        if (found := self.layouts.get(key)) is None:
+            type = protos.type_of(entry.dtype, self.index, name)
+            shape = protos.parse_shape(entry.shape, type.dtype, self.index, name)
+            found = self.layouts[key] = type, type.dtype, shape, math.prod(shape) * type.dtype.itemsize
+        return found
+
+    def sliced(self, key: bytes, entry: Any, name: str) -> Tensor:
+        type, dtype, shape, _ = self.layout(entry, name)
+        pieces = []
+        for data in entry.slices:
+            part = slices.parse(data, shape, self.index, name)
+            piece = self.entries.get(part.key(key))
+            if piece is None or piece.slices or (layout := self.layout(piece, name))[:3] != (type, dtype, part.shape):
+                raise damaged(self.index, f"the slice of tensor {name!r} at {list(part.corner)} is missing")
+            pieces.append(Piece(part.corner, self.stored(piece, name, *layout)))
+        return slices.assemble(dtype, shape, pieces, self.index, name)
+
+    def stored(self, entry: Any, name: str, type: protos.Type, dtype: DType, shape: Shape, nbytes: int) -> Tensor:
+        file, offset, size, crc = self.files[entry.shard], entry.offset, entry.size, crc32c.unmask(entry.crc)
+        if not 0 <= offset <= offset + size <= file.size:
+            raise file.cut(offset + size, f"tensor {name!r}")
+        if type is protos.STRING:
+            decode = partial(_read_strings, file, offset, size, crc, self.order, name)
+            tensor = strings.lazy(shape, size, decode, file.place, name)
+            tensor.checked = True
+            return tensor
+        if size != nbytes:
+            raise damaged(self.index, f"tensor {name!r} has {size:,} bytes, but its shape needs {nbytes:,}")
+        if size <= _SMALL:
+            tensor = _Small(dtype, shape, size, self.pages, file, offset, crc, name)
+        else:
+            raw = transfer.StoredTensor(dtype, shape, size, file, offset, name)
+            tensor = transfer.Checked(raw, crc32c.update, crc, file.place, name)
+        return tensor if self.order == "<" or dtype.itemsize == 1 else lazy.mapped(tensor, dtype, np.ndarray.byteswap)
+
+
+def _read_page(key: tuple[File, int]) -> tuple[memoryview, int]:
+    """Pages overlap, so that each small tensor lies whole in the one where it starts."""
+    file, number = key
+    page = np.empty(min(_PAGE + _SMALL, file.size - number * _PAGE), np.uint8).data
+    file.read_into(number * _PAGE, page)
+    return page, _PAGE
+
+
+class _Small(Tensor):
+    checked = True
+    prefers_whole = True
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Shape,
+        nbytes: int,
+        pages: Recent[tuple[File, int], memoryview],
+        file: File,
+        offset: int,
+        crc: int,
+        name: str,
+    ) -> None:
+        self.dtype, self.shape, self.nbytes = dtype, shape, nbytes
+        self.pages, self.file, self.offset, self.crc, self.name = pages, file, offset, crc, name
+
+    def read_flat(self, start: int, out: Array) -> None:
+        number, at = divmod(self.offset, _PAGE)
+        data = self.pages[self.file, number][at : at + self.nbytes]
+        if crc32c.update(data) != self.crc:
+            raise damaged(self.file.place, f"tensor {self.name!r} fails its checksum")
+        out[...] = np.frombuffer(data, self.dtype, len(out), start * self.dtype.itemsize)
+
+
+def _read_strings(file: File, offset: int, size: int, expected: int, order: str, name: str, count: int) -> Array:
+    data = file.read(offset, size)
+    lengths, end = strings.read_lengths(data, count)
+    # The sum is of the lengths as uint32s, not as they are stored. Four bytes after them hold it so far.
+    crc = crc32c.update(raw_bytes(lengths.astype(f"{order}u4")))
+    if crc32c.update(memoryview(data)[end:], crc) != expected:
+        raise damaged(file.place, f"tensor {name!r} fails its checksum")
+    return strings.cut(data, end + 4, lengths)

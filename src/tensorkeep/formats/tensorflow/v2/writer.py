@@ -1,0 +1,145 @@
+"""Writing a bundle over another, so that at every moment one of them is whole.
+
+An index names its data files only by their count, so a new bundle with the same count would overwrite the old one's.
+It is first committed with one more shard, an empty one, and then given the expected names and committed again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from ....checkpoint import Checkpoint
+from ....errors import CheckpointError, NotFoundError, StorageError, UsageError
+from ....stores import Place
+from ....tensor import Shape, raw_bytes
+from ....transfer import Stream
+from ....transfer.workers import batches
+from ...attempt import single_file
+from ...containers import crc32c, protobuf, varint
+from ...containers.table import Table, TableWriter
+from ...safetensors.shards import parse_size
+from .. import paths, protos, strings, writable
+from ..writable import Entry
+from .reader import read_header
+
+
+def write(checkpoint: Checkpoint, place: Place, *, max_shard_size: int | str | None = None) -> dict[str, Any]:
+    prefix = paths.prefix_of(place) if place.name.endswith(".index") else place
+    entries = sorted(writable.entries(checkpoint, prefix, "tf-v2", protos.BY_NAME), key=attrgetter("key"))
+    groups = [entries]
+    if max_shard_size is not None and entries:
+        groups = batches(entries, lambda entry: entry.tensor.nbytes, parse_size(max_shard_size))
+    if (found := prefix.info()) is not None and found.is_folder:
+        raise UsageError(f"{prefix} is a folder, and tf-v2 needs a prefix for its files, such as {prefix / 'model'}.")
+    prefix.parent.make_folder()
+    with paths.index_of(prefix).lock():
+        old = _data_files(prefix)
+        files = _named(prefix, len(groups))
+        first = _named(prefix, len(groups) + 1) if old == files else files
+        records: list[tuple[bytes, bytes]] = []
+        try:
+            for shard, file in enumerate(first):
+                with Stream(single_file(file)) as out:
+                    records += _write_shard(out, shard, groups[shard] if shard < len(groups) else [])
+            _write_index(prefix, len(first), records)
+        except BaseException:
+            with suppress(CheckpointError):
+                if _data_files(prefix) != first:  # a commit that reported failure may still have happened
+                    _remove(first)
+            raise
+        if found is not None:  # a checkpoint of one file, which readers could take for this one
+            prefix.remove()
+            prefix.parent.sync()
+        _remove(old)
+        if first != files:
+            files = _rename(prefix, first, files, records)
+    return {"files": [str(file) for file in (paths.index_of(prefix), *files)]}
+
+
+def _rename(prefix: Place, first: list[Place], files: list[Place], records: list[tuple[bytes, bytes]]) -> list[Place]:
+    try:
+        for file, written in zip(files, first):
+            file.link(written)
+        prefix.parent.sync()
+    except StorageError:  # without hard links it stays as it is, which is a whole bundle too
+        _remove(files)
+        return first
+    _write_index(prefix, len(files), records)
+    _remove(first)
+    return files
+
+
+def remove(prefix: Place) -> None:
+    """Remove the bundle with this prefix, if there is one."""
+    if files := _data_files(prefix):
+        paths.index_of(prefix).remove()
+        prefix.parent.sync()
+        _remove(files)
+
+
+def _named(prefix: Place, shards: int) -> list[Place]:
+    return [paths.data_file(prefix, shard, shards) for shard in range(shards)]
+
+
+def _data_files(prefix: Place) -> list[Place]:
+    """Those of the bundle that is there now, if its index can be read."""
+    try:
+        with paths.index_of(prefix).open() as file:
+            return _named(prefix, read_header(Table(file)).num_shards)
+    except CheckpointError as error:
+        if isinstance(error, StorageError) and not isinstance(error, NotFoundError):
+            raise
+        return []
+
+
+def _remove(files: Iterable[Place]) -> None:
+    for file in files:
+        with suppress(StorageError):  # nothing names it any more
+            file.remove()
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(type: int, shape: Shape, shard: int) -> bytes:
+    head = protobuf.integer(1, type) + protobuf.delimited(2, protos.encode_shape(shape))
+    return head + protobuf.integer(3, shard) if shard else head
+
+
+def _write_shard(out: Stream, shard: int, entries: Sequence[Entry]) -> list[tuple[bytes, bytes]]:
+    """Returns the key and the BundleEntryProto of each tensor."""
+    records, offset = [], 0
+    for name, key, type, tensor in entries:
+        if type is protos.STRING:
+            crc = _write_strings(out, strings.encode(tensor, name))
+        else:
+            crc = out.write_tensor(tensor, crc32c.update)
+        size = out.tell() - offset
+        where = (b"\x20" + varint.encode(offset) if offset else b"") + (b"\x28" + varint.encode(size) if size else b"")
+        checksum = b"\x35" + crc32c.mask(crc).to_bytes(4, "little")
+        records.append((key, _describe(type.id, tensor.shape, shard) + where + checksum))
+        offset += size
+    return records
+
+
+def _write_strings(out: Stream, items: list[bytes]) -> int:
+    lengths = strings.lengths_of(items)
+    crc = crc32c.update(raw_bytes(lengths.astype(np.uint32)))
+    out.write(varint.encode_array(lengths))
+    for part in (crc32c.mask(crc).to_bytes(4, "little"), b"".join(items)):
+        crc = crc32c.update(part, crc)
+        out.write(part)
+    return crc
+
+
+def _write_index(prefix: Place, shards: int, records: list[tuple[bytes, bytes]]) -> None:
+    with Stream(single_file(paths.index_of(prefix))) as out:
+        table = TableWriter(out.write)
+        table.add(b"", protobuf.integer(1, shards) + protobuf.delimited(3, protos.VERSION))
+        for key, value in records:
+            table.add(key, value)
+        table.finish()
