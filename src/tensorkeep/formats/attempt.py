@@ -1,4 +1,8 @@
-"""Replacing a checkpoint of several files: write new files, then switch the one that names them."""
+"""Replacing a checkpoint of several files: write new files, then switch the one that names them.
+
+Where the store has locks, saves take turns. On an object store they race: each notes the head when it begins and
+commits only over that one, so the first to commit wins, and no save that was under way by then can commit after it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from contextlib import contextmanager, suppress
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import CheckpointError, ConflictError, NotFoundError, StorageError, UsageError
-from ..stores import Place, Writer
+from ..stores import Info, Place, Writer
 
 
 class Attempt:
@@ -22,6 +26,8 @@ class Attempt:
         self._files: list[str] = []
         self._stale: set[str] = set()
         self._manifest: bytes | None = None
+        #: The head that this save may replace, on a store that can swap.
+        self._base: Info | None = None
         self.id = self._signed(os.urandom(6).hex())
 
     def _signed(self, token: str) -> str:
@@ -33,7 +39,9 @@ class Attempt:
         return found is not None and found[1] == self._signed(found[1][:12])
 
     def create(self, name: str, size: int | None = None) -> Writer:
-        writer = (self.folder / name).create(size)
+        place = self.folder / name
+        # An object store takes a request to claim a name, and nobody competes for one with the id in it.
+        writer = place.replace(size) if place.can_swap and self.id in name else place.create(size)
         self._files.append(name)
         return writer
 
@@ -52,7 +60,13 @@ class Attempt:
         except CheckpointError:
             return None
 
-    def sweep(self) -> None:
+    def begin(self, exclusive: bool, empty: bool) -> None:
+        if self.head.can_swap:
+            self._base = None if empty else self.head.info()
+        elif exclusive:
+            self._sweep()
+
+    def _sweep(self) -> None:
         """Remove what dead attempts left. Only for the holder of the lock: no other writer is at work then."""
         ours = set(filter(self._is_ours, self.folder.names()))
         current = self._current() if ours else set()
@@ -64,8 +78,16 @@ class Attempt:
 
     def commit(self, manifest: bytes) -> None:
         """Replace the head, and then remove the files that only the old one named."""
-        if missing := set(self._files).difference(self.folder.names()):
-            raise ConflictError(f"{self.folder}: {min(missing)!r} was removed during the save. Save again.")
+        names = set(self.folder.names())
+        if missing := set(self._files) - names:
+            raise ConflictError(
+                f"{self.folder}: {min(missing)!r} was removed during the save, as happens when another save to the "
+                "same path ends first. Save again."
+            )
+        old = self._swap(manifest, names) if self.head.can_swap else self._replace(manifest)
+        self._remove(old - set(self._files))
+
+    def _replace(self, manifest: bytes) -> set[str]:
         self.folder.sync()
         old = self._current()
         self._manifest = manifest
@@ -73,18 +95,36 @@ class Attempt:
         if not old:
             with suppress(PermissionError):  # an attempt that died may have made the folder
                 self.folder.parent.sync()
-        self._remove((self._stale | (old or set())) - set(self._files))
+        return self._stale | (old or set())
+
+    def _swap(self, manifest: bytes, names: set[str]) -> set[str]:
+        """`names` were listed before the swap, so their writers began before it, and it makes their commits fail."""
+        ours = set(filter(self._is_ours, names))
+        others = names - ours - {self.head.name, *self._files}
+        old = (self._current() if self._base and others else None) or set()
+        self._manifest = manifest
+        new = self.head.swap(manifest, self._base)
+        if self._is_base(new):  # the very same bytes, which S3 takes for the same version
+            return set()
+        return old | {name for name in ours if self.id not in name}
+
+    def _is_base(self, head: Info | None) -> bool:
+        return (head and head.identity) == (self._base and self._base.identity)
 
     def abandon(self) -> None:
+        """Remove the new files, unless the commit took effect after all, or still might."""
         with suppress(CheckpointError):
-            if self._manifest is None or self.head.info() is None or self.head.read() != self._manifest:
+            if self._manifest is None:
                 self._remove(self._files)
+            elif not self.head.can_swap:
+                if self.head.info() is None or self.head.read() != self._manifest:
+                    self._remove(self._files)
+            elif (head := self.head.info()) and not self._is_base(head) and (named := self._current()) is not None:
+                self._remove(set(self._files) - named)
 
     def _remove(self, names: Collection[str]) -> None:
-        for name in names:
-            if not re.search(r"[/\\]", name) and name not in ("", ".", ".."):
-                with suppress(StorageError):  # the next save sweeps it
-                    (self.folder / name).remove()
+        # Whatever cannot be removed now, the next save sweeps.
+        self.folder.discard([name for name in names if not re.search(r"[/\\]|^\.{0,2}$", name)])
 
 
 @contextmanager
@@ -99,8 +139,7 @@ def attempt(head: Place, named_by: Callable[[Place], Collection[str]]) -> Iterat
         with head.lock() as exclusive:
             current = Attempt(head, named_by)
             try:
-                if exclusive:
-                    current.sweep()
+                current.begin(exclusive, empty=before is None)
                 yield current
             except BaseException:
                 current.abandon()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple, Self
 
-from ..errors import DamagedCheckpointError, damaged
+from ..errors import ConflictError, DamagedCheckpointError, StorageError, damaged
 
 #: Direct I/O needs file offsets, lengths and addresses to be multiples of this.
 PAGE = 4096
@@ -104,6 +104,11 @@ class Place(ABC):
     key: str
     #: For the libraries that must open files themselves. None unless the place is on this machine.
     local_path: str | None = None
+    #: Whether `swap` is one atomic step, which lets writers share a place without a lock.
+    can_swap = False
+    #: Stands in for a lock on an object store. It is called just before a write takes effect, and raises to stop it.
+    #: Places that are reached from this one share it.
+    guard: Callable[[], None] | None = None
 
     @property
     @abstractmethod
@@ -171,6 +176,23 @@ class Place(ABC):
         """Atomically replace the file."""
         with self.replace(len(data)) as writer:
             writer.write_at(0, memoryview(data))
+
+    def swap(self, data: bytes, expected: Info | None) -> Info | None:
+        """Replace the file if it is still as `info` found it, and describe the new one. If not, `ConflictError`.
+
+        After any other error the write may have taken effect, or may yet.
+        """
+        found = self.info()
+        if (found and found.identity) != (expected and expected.identity):
+            raise ConflictError(f"{self} was replaced by another writer. Give each writer its own path.")
+        self.write(data)
+        return self.info()
+
+    def discard(self, names: Collection[str]) -> None:
+        """Remove these files of the folder, in any order, leaving those that cannot be removed."""
+        for name in names:
+            with suppress(StorageError):
+                (self / name).remove()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Place) and self.key == other.key
