@@ -13,9 +13,9 @@ from typing import Any
 import click
 
 from .. import __version__
+from ..display.words import printable
 from ..errors import CheckpointError
 from . import commands
-from .terminal import printable
 
 
 class _Commands(click.Group):

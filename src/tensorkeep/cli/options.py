@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+import msgspec
 
 Command = Callable[..., None]
 
@@ -42,3 +43,40 @@ def reading_options(command: Command) -> Command:
         command(reading=reading, **arguments)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_READING), gathered)
+
+
+_WRITING = [
+    click.option("--to", metavar="NAME", help="The format to write, instead of going by the extension."),
+    click.option(
+        "--dtype",
+        metavar="[GLOB=]DTYPE",
+        multiple=True,
+        help="Cast the tensors that match, or all of that kind (such as all floats). Repeatable.",
+    ),
+    click.option("--compress", is_flag=True, help="Compress losslessly."),
+    click.option("--max-shard-size", metavar="SIZE", help="Write shards of at most this size, such as 5GB."),
+    click.option("-o", "--option", metavar="NAME=VALUE", multiple=True, help="An option of the writer. Repeatable."),
+]
+
+
+def writing_options(command: Command) -> Command:
+    """Adds the options of `tensorkeep.convert`: passes `dtype`, and the rest as the dict `writing`."""
+
+    @functools.wraps(command)
+    def gathered(option: tuple[str, ...], dtype: tuple[str, ...], **arguments: Any) -> None:
+        if not all("=" in pair for pair in option):
+            raise click.BadParameter("it must look like NAME=VALUE", param_hint="--option")
+        writing = {name.replace("-", "_"): _value(text) for name, _, text in (pair.partition("=") for pair in option)}
+        writing |= {name: value for name in ("to", "compress", "max_shard_size") if (value := arguments.pop(name))}
+        rules = [{glob: name} if glob else name for glob, _, name in (rule.rpartition("=") for rule in dtype)]
+        command(writing=writing, dtype=rules or None, **arguments)
+
+    return functools.reduce(lambda inner, option: option(inner), reversed(_WRITING), gathered)
+
+
+def _value(text: str) -> Any:
+    """JSON where it is JSON, as numbers, true and {"a": 1} are, and otherwise the text."""
+    try:
+        return msgspec.json.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (msgspec.DecodeError, UnicodeError):
+        return text

@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from ...api import opening
+from ...display.words import printable
 from ...errors import DamagedCheckpointError
 from .. import complain
 from ..options import json_option, reading_options
-from ..terminal import print_json, printable, progress_bar
+from ..terminal import print_json, progress_bar
 
 
 @click.command()
@@ -21,10 +22,8 @@ from ..terminal import print_json, printable, progress_bar
 def command(path: str, as_json: bool, reading: dict[str, Any]) -> None:
     """Read every byte of a checkpoint and check it. Exits with 1 if it is damaged."""
     try:
-        with opening.open(path, **reading) as checkpoint:
-            nbytes = sum(tensor.nbytes for tensor in checkpoint.distinct.values())
-            with progress_bar("Verifying", nbytes):
-                report = opening.verify(checkpoint)
+        with opening.open(path, **reading) as checkpoint, progress_bar("Verifying", checkpoint):
+            report = opening.verify(checkpoint)
     except DamagedCheckpointError as error:
         if as_json:
             print_json({"ok": False, "path": path, "error": str(error)})

@@ -1,0 +1,206 @@
+"""The mean or sum of several checkpoints."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes, transfer
+from ..api.opening import Readable, StrPath
+from ..api.saving import SaveInfo
+from ..checkpoint import Checkpoint
+from ..dtypes import Array, DType
+from ..errors import MismatchError, UnsupportedError, UsageError, some
+from ..stores import memory
+from ..tensor import Tensor, empty
+from ..transfer.buffers import collector_paused
+from ..tree import naming
+from . import casting
+from .convert import Conversion
+from .trees import encodings, is_inexact, refilled
+from .values import same_value
+
+
+def average(
+    sources: Iterable[Readable | bytes],
+    target: StrPath,
+    weights: Iterable[float] | None = None,
+    to: str | None = None,
+    *,
+    sum: bool = False,
+    last: str | Iterable[str] = (),
+    dtype: Any = None,
+    compress: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> SaveInfo:
+    """Stream the mean of `sources`, or with `sum=True` their sum, into `target`. A source may be `bytes`.
+
+    Floats are accumulated in wider precision and rounded once. Integers are summed exactly, and have a mean
+    only if `dtype` gives them a float type. What has no mean comes from the last source: plain values and
+    0-d counters as they are, arrays only if all sources agree or `last` names them. The result's `copied`
+    lists those on which the sources differed. The other arguments are those of `convert`.
+
+    >>> average(["runs/gpt@9000", "runs/gpt@9500", "runs/gpt@10000"], "soup.safetensors", select="model")
+    """
+    if isinstance(sources, str | bytes | Mapping) or not isinstance(sources, Iterable):
+        raise UsageError(f"sources must be a list of checkpoints, not one {type(sources).__name__}.")
+    conversion = Conversion(target, to, compress, options)
+    with collector_paused(), ExitStack() as stack:
+        parts = []
+        for number, source in enumerate(sources):
+            in_memory = isinstance(source, bytes | bytearray | memoryview)
+            parts.append(stack.enter_context(conversion.open(memory.scratch(source) if in_memory else source)))  # type: ignore[arg-type]
+            if in_memory:
+                parts[-1].path = f"sources[{number}]"
+        result, copied = combine(parts, weights, sum=sum, last=last, dtype=dtype)
+        info = conversion.write(result, metadata)
+    return dataclasses.replace(info, details={**info.details, "copied": copied})
+
+
+def combine(
+    parts: Sequence[Checkpoint], weights: Iterable[float] | None, *, sum: bool, last: str | Iterable[str], dtype: Any
+) -> tuple[Checkpoint, list[str]]:
+    """The lazy result of `average`, and the names that differ but come from the last source."""
+    shares = _shares(parts, weights, sum)
+    model = parts[-1]
+    for part in parts[:-1]:
+        _check_alike(part, model)
+    wanted, spared, from_last = casting.choose(model, dtype), encodings(model.tree), naming.matcher(last)
+    made: dict[tuple[int, ...], Tensor] = {}
+    results, copied = [], []
+    for name, leaf in model.leaves.items():
+        column = [part.leaves[name] for part in parts]
+        key = tuple(map(id, column))  # what is tied in every source stays tied
+        if key not in made and not from_last(name) and id(leaf) not in spared:  # noqa: SIM102
+            if (combined := _combined(column, shares, wanted.get(name), name)) is not None:
+                made[key] = combined
+        if key not in made and not all(same_value(other, leaf) for other in column[:-1]):
+            if isinstance(leaf, Tensor) and leaf.shape and not from_last(name):
+                raise _no_mean(name, leaf, id(leaf) not in spared)
+            copied.append(name)
+        if isinstance(leaf, Tensor):
+            if key not in made:
+                made[key] = casting.cast_tensor(leaf, wanted.get(name, leaf.dtype), f"{model.path}: tensor {name!r}")
+            results.append(made[key])
+    # The last source's metrics and random states do not describe the result.
+    return Checkpoint(refilled(model.tree, iter(results)), model.metadata), copied
+
+
+def _shares(parts: Sequence[Checkpoint], weights: Iterable[float] | None, sum: bool) -> list[float] | None:
+    """Each source's weight in a mean, or None for a sum."""
+    if not parts:
+        raise UsageError("There is nothing to average. Give at least one source.")
+    if weights is None:
+        return None if sum else [1.0] * len(parts)
+    if sum:
+        raise UsageError("A sum takes no weights. Leave out one or the other.")
+    try:
+        shares = [float(np.asarray(weight).item()) for weight in weights]
+    except (TypeError, ValueError):
+        raise UsageError(f"weights must be a list of numbers, not {weights!r:.80}.") from None
+    if len(shares) != len(parts):
+        raise UsageError(f"There are {len(shares)} weights for {len(parts)} sources. Give one for each.")
+    for share, part in zip(shares, parts):
+        if not 0 < share < math.inf:
+            raise UsageError(f"The weight of {part.path} is {share}. It must be positive and finite.")
+    exponent = math.frexp(max(shares))[1]
+    return [math.ldexp(share, -exponent) for share in shares]  # exact, and no product can overflow
+
+
+def _check_alike(part: Checkpoint, model: Checkpoint) -> None:
+    remedy = "Make them agree with select=, exclude= or rename= (--select, --exclude, --rename)."
+    for one, other in ((part, model), (model, part)):
+        if extra := [name for name in one.leaves if name not in other.leaves]:
+            raise MismatchError(f"{one.path} has {some(extra)}, which {other.path} lacks. {remedy}")
+    for name in model.tensors | part.tensors:
+        a, b = part.leaves[name], model.leaves[name]
+        alike = getattr(a, "shape", ()) == getattr(b, "shape", ())
+        if alike and isinstance(a, Tensor) and isinstance(b, Tensor):
+            alike = a.dtype == b.dtype or (dtypes.is_float(a.dtype) and dtypes.is_float(b.dtype))
+        if not alike:
+            raise MismatchError(f"{name!r} is {a!r:.80} in {part.path} but {b!r:.80} in {model.path}. {remedy}")
+
+
+def _no_mean(name: str, tensor: Tensor, is_quantity: bool) -> MismatchError:
+    as_float = ", average it as floats with dtype={NAME: 'float32'} (--dtype NAME=float32)"
+    return MismatchError(
+        f"Tensor {name!r} differs between the sources, and its {dtypes.name(tensor.dtype)} values have no mean. "
+        f"Take it from the last source with last= (--last){as_float * (is_quantity and dtypes.is_number(tensor.dtype))}"
+        " or leave it out with exclude= (--exclude)."
+    )
+
+
+def _combined(column: list[Any], shares: list[float] | None, wanted: DType | None, name: str) -> Tensor | None:
+    if not all(isinstance(leaf, Tensor) and dtypes.is_number(leaf.dtype) for leaf in column):
+        return None
+    dtype = _common({tensor.dtype for tensor in column}) if wanted is None else wanted
+    if is_inexact(dtype) or is_inexact(column[0].dtype):
+        return _Mean(column, dtype, shares, name)
+    return _ExactSum(column, dtype, None, name) if shares is None and dtypes.is_integer(dtype) else None
+
+
+def _common(found: set[DType]) -> DType:
+    choices = (*found, np.dtype(np.float32), np.dtype(np.float64))
+    return next(choice for choice in choices if all(dtypes.is_lossless(dtype, choice) for dtype in found))
+
+
+class _Mean(Tensor):
+    """Reads a block of one source at a time, so memory depends on neither their size nor their number."""
+
+    def __init__(self, column: list[Tensor], dtype: DType, shares: list[float] | None, name: str) -> None:
+        super().__init__(dtype, column[0].shape)
+        self.column, self.shares, self.origin = column, shares, column[-1].origin
+        self.where = f"The {'sum' if shares is None else 'mean'} of tensor {name!r}"
+
+    def read_flat(self, start: int, out: Array) -> None:
+        step = transfer.BLOCK // max(2, min(tensor.dtype.itemsize for tensor in self.column))
+        for at in range(0, len(out), step):
+            part = out[at : at + step]
+            with np.errstate(all="ignore"):
+                total = self.total((_read(tensor, start + at, len(part)) for tensor in self.column), len(part))
+            casting.store(total, part, self.where)
+
+    def total(self, blocks: Iterable[Array], count: int) -> Array:
+        is_complex = self.column[0].dtype.kind == "c"
+        is_double = max(tensor.dtype.itemsize for tensor in self.column) >= (16 if is_complex else 8)
+        wide = ((np.float64, np.longdouble), (np.complex128, np.clongdouble))[is_complex][is_double]
+        total: Array = np.full(count, -0.0, wide)  # the zero that keeps a sum of -0.0 negative
+        for number, block in enumerate(blocks):
+            share = 1.0 if self.shares is None else self.shares[number]
+            for at in range(0, count, casting.STRIDE):
+                values = casting.widened(block[at : at + casting.STRIDE])
+                total[at : at + casting.STRIDE] += values if share == 1 else np.multiply(values, share, dtype=wide)
+        if self.shares is not None:
+            total /= np.sum(self.shares, dtype=wide)
+        return total
+
+
+class _ExactSum(_Mean):
+    """Adds the halves of 64-bit integers apart, so that nothing wraps round unseen."""
+
+    def total(self, blocks: Iterable[Array], count: int) -> Array:
+        wide = np.dtype(np.uint64 if self.column[0].dtype == np.uint64 else np.int64)
+        high, low = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        for block in blocks:
+            values = block.astype(wide)
+            high += (values >> 32).view(np.int64)
+            low += (values & 0xFFFFFFFF).view(np.int64)
+        high += low >> 32
+        if high.min() < np.iinfo(wide).min >> 32 or high.max() > np.iinfo(wide).max >> 32:
+            raise UnsupportedError(
+                f"{self.where} is beyond {wide}. Use floats, with dtype={{NAME: 'float64'}} (--dtype NAME=float64)."
+            )
+        total: Array = (high << 32) | (low & 0xFFFFFFFF)
+        return total.view(wide)
+
+
+def _read(tensor: Tensor, start: int, count: int) -> Array:
+    values = empty((count,), tensor.dtype)
+    tensor.read_flat(start, values)
+    return values
