@@ -126,6 +126,11 @@ def test_the_older_single_file_is_written_and_picked_by_step(tmp_path):
         tk.save(tmp_path / "model.ckpt", {"w": 1})
 
 
+def test_a_list_of_variables_is_saved_or_read(tmp_path):
+    save(tmp_path, {"a": 1, "b": 2, "c": 3}, include=["a", "b"])
+    assert tk.load(tmp_path, exclude="a") == {"b": 2}
+
+
 def test_the_graph_can_be_left_out(tmp_path):
     with tk.open(CASES / "basic") as original:
         save(tmp_path, original, graph=False)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from ... import dtypes, transfer
@@ -52,7 +53,7 @@ class Packed(NamedTuple):
         """The inflated bytes. zlib checks their Adler-32 before it gives the last."""
         produced, consumed = since[:2] if since else (0, 0)
         inflater = since.inflater.copy() if since else zlib.decompressobj()
-        with parsing(self.where, f"the data of variable {self.name!r}", zlib.error):
+        with parsing(self.where, f"the data of variable {self.name!r}", zlib.error, msgspec.ValidationError):
             while not inflater.eof:
                 if marks is not None and (not marks or produced - marks[-1].produced >= CHUNK // 2):
                     marks.append(_Mark(produced, consumed, inflater.copy()))
@@ -69,7 +70,8 @@ class Packed(NamedTuple):
         if isinstance(self.data, str):
             return binascii.a2b_base64(self.data), self.length
         count = min(_BLOCK, self.length - start)
-        return binascii.a2b_base64(self.data.file.read(self.data.offset + start, count)), start + count
+        text = self.data.file.read(self.data.offset + start, count).decode("ascii")
+        return msgspec.convert(text, bytes), start + count  # three times as fast as binascii, but takes no spaces
 
 
 class Variable(Tensor):

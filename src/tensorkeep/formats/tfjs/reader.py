@@ -131,7 +131,7 @@ def _lay_out(source: Source, group: Group, files: Mapping[str, File]) -> tuple[d
     offset = 0
     for weight in group.weights:
         name, shape, dtype = weight.name, weight.shape, _DTYPES.get(weight.dtype)
-        if dtype is None or weight.quantization or len(shape) > 8 or min(shape, default=1) < 1:
+        if dtype is None or weight.quantization or len(shape) > 8 or (shape and min(shape) < 1):
             tensor = _unusual(source, file, offset, weight)
             offset += tensor.stored_as[1] if tensor.stored_as else tensor.nbytes
         else:

@@ -16,6 +16,7 @@ from ...errors import UnsupportedError, UsageError, some
 from ...stores import Place, Writer
 from ...tensor import BufferTensor, Tensor, raw_bytes
 from ...transfer import progress
+from ...transfer.stored import read_bytes
 from ...tree.naming import matcher
 from .. import fitting
 from ..attempt import Attempt, attempt
@@ -26,6 +27,8 @@ from .manifest import Group, Rest, Weight
 from .shards import Split
 
 _MOST_SHARDS = 100_000
+#: Tensors that together have no more bytes than this are fetched and written in one go.
+_BATCH = 256 << 10
 
 
 def write(
@@ -56,8 +59,11 @@ def write(
     with attempt(head, partial(_files_of, keeping=binary)) as current:
         paths, writer = _shards(current, size, most)
         with transfer.Stream(writer) as out:
-            for weight, tensor in zip(weights, tensors):
-                _write_weight(out, weight, tensor)
+            for batch in transfer.workers.batches(zip(weights, tensors), _room, _BATCH):
+                if len(batch) == 1:
+                    _write_weight(out, *batch[0])
+                else:
+                    _write_small(out, [tensor for _, tensor in batch])
         group = Group(paths, weights)
         if binary is None:
             entries = list(fields.items())
@@ -115,6 +121,17 @@ def _prepare(
 
 def _stored_size(weight: Weight, tensor: Tensor) -> int:
     return tensor.size * dtypes.parse(weight.quantization.dtype).itemsize if weight.quantization else tensor.nbytes
+
+
+def _room(item: tuple[Weight, Tensor]) -> int:
+    """What a weight takes up in a batch. One that must be encoded has a batch to itself."""
+    return _BATCH + 1 if item[0].quantization else item[1].nbytes
+
+
+def _write_small(out: transfer.Stream, tensors: Sequence[Tensor]) -> None:
+    parts = [memoryview(bytearray(tensor.nbytes)) if tensor.data is None else tensor.data for tensor in tensors]
+    read_bytes((tensor, 0, part) for tensor, part in zip(tensors, parts) if tensor.data is None)
+    progress.advance(out.write(b"".join(parts)))
 
 
 def _write_weight(out: transfer.Stream, weight: Weight, tensor: Tensor) -> None:
