@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import DATA, random_array
 
 import tensorkeep as tk
-from support import DATA, random_array
 
 MODULES = os.environ.get("TFJS_NODE_MODULES")
 pytestmark = pytest.mark.skipif(not MODULES, reason="TFJS_NODE_MODULES does not name an installation of TF.js")
