@@ -6,6 +6,8 @@ A format's module is imported only when it is needed, and defines:
 - `read(source, **options) -> Checkpoint`;
 - if it can be written, `write(checkpoint, place, **options) -> dict | None`, which returns details for
   `SaveInfo`, and `SINGLE_FILE = True` if the result can be one file.
+
+Other packages add such a module through an entry point: see `plugin` and docs/extending.md.
 """
 
 from __future__ import annotations
@@ -13,12 +15,13 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..checkpoint import Checkpoint
-from ..errors import UnsupportedError, UsageError, some
+from ..errors import CheckpointWarning, UnsupportedError, UsageError, some
 from ..stores import Place
 
 
@@ -60,8 +63,25 @@ def plugins() -> tuple[Format, ...]:
     """The formats of other packages: entry points in the group `tensorkeep.formats` that name a module."""
     from importlib.metadata import entry_points  # slow to import, and seldom needed
 
-    found = entry_points(group="tensorkeep.formats")
-    return tuple(Format(point.name, point.module, getattr(point.load(), "EXTENSIONS", ())) for point in found)
+    found = {format.name: format for format in BUILT_IN}
+    for point in entry_points(group="tensorkeep.formats"):
+        try:
+            if point.name in found:
+                raise ValueError("another format has that name")
+            module = point.load()
+            if not (inspect.ismodule(module) and hasattr(module, "recognise") and hasattr(module, "read")):
+                raise TypeError("it must name a module that defines `recognise` and `read`")
+            endings = getattr(module, "EXTENSIONS", ())
+            endings = [endings] if isinstance(endings, str) else endings
+            found[point.name] = Format(point.name, module.__name__, tuple(ending.lower() for ending in endings))
+        except Exception as error:  # one broken package must not keep every other format from opening
+            warnings.warn(
+                f"The format {point.name!r} ({point.value}) is left out: {type(error).__name__}: {error}. "
+                "Upgrade or uninstall its package.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+    return tuple(found.values())[len(BUILT_IN) :]
 
 
 def named(name: str) -> Format:
@@ -73,11 +93,10 @@ def named(name: str) -> Format:
     raise UsageError(f"There is no format named {name!r}. Choose from: {names}.")
 
 
-def by_extension(name: str) -> list[Format]:
-    found = [format for format in BUILT_IN if name.lower().endswith(format.extensions)]
-    if not found and "." in name:
-        found = [format for format in plugins() if name.lower().endswith(tuple(format.extensions))]
-    return found
+def by_extension(name: str, among: Iterable[Format] | None = None) -> list[Format]:
+    """The formats that use the name's ending. Plug-ins are looked up only if no built-in format does."""
+    found = [format for format in (BUILT_IN if among is None else among) if name.lower().endswith(format.extensions)]
+    return by_extension(name, plugins()) if among is None and not found and "." in name else found
 
 
 def for_writing(place: Place, name: str | None, options: Mapping[str, Any]) -> Format:

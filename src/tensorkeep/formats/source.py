@@ -15,8 +15,9 @@ from ..dtypes import DType
 from ..errors import DamagedCheckpointError, NotFoundError, UnsupportedError, damaged, parsing
 from ..stores import File, Info, Place
 from ..tree.naming import matcher
+from . import downloads
+from .downloads import HEAD
 
-HEAD = 4096
 #: The most that is read of a manifest, index or other side file.
 MAX_SIDE_FILE = 1 << 30
 
@@ -29,13 +30,17 @@ class Source:
         self.hints = hints
         #: Called when the checkpoint is closed, or when opening it fails.
         self.closers = [] if closers is None else closers
+        #: Every file opened so far, for finding the one to blame when reading fails.
+        self.opened: list[File] = []
 
     def __str__(self) -> str:
         return str(self.place)
 
     def at(self, place: Place) -> Source:
         """Another path that belongs to the same checkpoint."""
-        return Source(place, self.hints, self.closers)
+        other = Source(place, self.hints, self.closers)
+        other.opened = self.opened
+        return other
 
     @cached_property
     def info(self) -> Info | None:
@@ -71,6 +76,7 @@ class Source:
     def open(self, place: Place, size: int | None = None) -> File:
         file = place.open(size)
         self.closers.append(file.close)
+        self.opened.append(file)
         return file
 
     def member(self, relative: str) -> Place:
@@ -87,11 +93,17 @@ class Source:
         return place
 
     def open_member(self, relative: str) -> File:
-        """Open a file that the checkpoint needs, so that its absence is damage."""
+        """Open a file that the checkpoint needs, so that its absence is damage, as is a failed download of it."""
+        place = self.member(relative)
         try:
-            return self.open(self.member(relative))
+            file = self.open(place)
         except NotFoundError:
-            raise damaged(self, f"its file {relative!r} is missing") from None
+            raise damaged(self, f"its file {relative!r} is missing{downloads.arriving(place)}") from None
+        # Now, because in a file of raw data nothing else would show it.
+        head = file.read(0, min(HEAD, file.size)) if 0 < file.size <= downloads.LARGEST_STAND_IN else None
+        if error := downloads.unfinished(place) or (head and downloads.stand_in(place, head)):
+            raise error
+        return file
 
     def side_file(self) -> bytes:
         """All of a text file, without the byte order mark that some editors add."""
