@@ -56,9 +56,9 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def distinct(self) -> dict[str, Tensor]:
         """The tensors with each tie once, under its first name."""
-        first = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
-        if len(first) == len(self.tensors):
+        if len(set(map(id, self.tensors.values()))) == len(self.tensors):
             return self.tensors
+        first = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
         return {name: tensor for name, tensor in self.tensors.items() if first[id(tensor)] == name}
 
     def __getitem__(self, name: str) -> Tensor:

@@ -62,7 +62,7 @@ class Arrays(Adapter):
         return walk.tensors.setdefault(identity, tensor)
 
     def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
-        return plan.array(self, target, stored, name)
+        return plan.array(self, target, self.view(target, name), stored, name)
 
     def holds_state(self, value: Any) -> bool:
         return True
@@ -114,7 +114,7 @@ class Container(Adapter):
         for key, child in items.items():
             child_name = prefix + (key if type(key) is str else spell(key))
             if key in found:
-                later = plan.visit(child, found[key], child_name)
+                later = adapter_for(type(child)).plan(child, found[key], child_name, plan)
             elif elastic and (self.shrinks or plan.loose) and not adapter_for(type(child)).holds_state(child):
                 later = None
                 dropped.add(key)

@@ -160,8 +160,11 @@ class Plan:
             self.mismatch(name, f"casting {types} would lose information; cast=True allows it between numbers")
         return None
 
-    def array(self, arrays: Arrays, target: Any, stored: Any, name: str) -> Later | None:
-        view, identity, writable = arrays.view(target, name)
+    def array(
+        self, arrays: Arrays, target: Any, seen: tuple[Tensor, Hashable, bool], stored: Any, name: str
+    ) -> Later | None:
+        """Plan for one array. `seen` is what `arrays.view` gave for it."""
+        view, identity, writable = seen
         source = stored
         if not (isinstance(stored, Tensor) and stored.shape == view.shape and stored.dtype is view.dtype):
             if self.loose and (not view.size or not isinstance(untagged(stored), Tensor)):

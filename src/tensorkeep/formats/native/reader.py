@@ -12,7 +12,7 @@ from ...checkpoint import Checkpoint
 from ...dtypes import DType
 from ...errors import CheckpointError, ConflictError, NotFoundError, damaged, parsing
 from ...stores import File
-from ...tensor import Origin, Tensor
+from ...tensor import Shape, Tensor
 from ...transfer import StoredTensor, Sums
 from ...transfer.stored import check_shape
 from ...tree import codec
@@ -42,8 +42,12 @@ class Reader:
         count = len(self.manifest.files)
         eager = head.place.local_path is not None and count <= _OPENED_AT_ONCE
         self.files = [self._open(number, eager) for number in range(count)]
-        self.sums = [Sums(partial(self._read_sums, number)) for number in range(count)]
-        head.closers.append(self.sums.clear)  # ends a reference cycle, so the manifest is freed at once
+        self._places = [
+            (self.files[number], record.start, Sums(partial(self._read_sums, number)))
+            for number, record in enumerate(self.manifest.files)
+        ]
+        self._kinds: dict[tuple[str, Shape], tuple[DType, int | None]] = {}
+        head.closers.append(self._places.clear)  # ends a reference cycle, so the manifest is freed at once
 
     def _open(self, number: int, eager: bool) -> File:
         record = self.manifest.files[number]
@@ -101,29 +105,33 @@ class Reader:
         with parsing(file.place, "the header"):
             return layout.read_sums(text)
 
-    def _piece(self, entry: Entry, piece: Piece, dtype: DType, origin: Origin) -> Tensor:
+    def _piece(self, entry: Entry, piece: Piece) -> Tensor:
         shape = entry.shape if piece.shape is None else piece.shape
-        file, nbytes = self.files[piece.file], piece.nbytes
-        offset, sums = self.manifest.files[piece.file].start + piece.offset, self.sums[piece.file]
-        if offset + nbytes > file.size or piece.offset < 0:
+        dtype, expected = self._kinds.get((entry.dtype, shape)) or self._kind(entry, shape)
+        file, start, sums = self._places[piece.file]
+        nbytes, offset, origin = piece.nbytes, start + piece.offset, self.manifest.origins[entry.origin]
+        if not start <= offset <= file.size - nbytes:
             raise file.cut(offset + nbytes, f"tensor {entry.name!r}")
-        if not nbytes or min(shape, default=1) < 1:
-            check_shape(self.head, entry.name, dtype, shape)
-        if dtype.kind in "OT":
-            raw = StoredTensor(dtypes.BYTE, (nbytes,), nbytes, file, offset, entry.name, sums, piece.block, origin)
-            return layout.as_strings(raw, dtype, shape, file.place, entry.name)
-        if math.prod(shape) * dtype.itemsize != nbytes:
+        if nbytes == expected:
+            return StoredTensor(dtype, shape, nbytes, file, offset, entry.name, sums, piece.block, origin)
+        if not dtypes.is_string(dtype):
             raise damaged(self.head, f"the shape of tensor {entry.name!r} does not fit its size")
-        return StoredTensor(dtype, shape, nbytes, file, offset, entry.name, sums, piece.block, origin)
+        raw = StoredTensor(dtypes.BYTE, (nbytes,), nbytes, file, offset, entry.name, sums, piece.block, origin)
+        return layout.as_strings(raw, dtype, shape, file.place, entry.name)
+
+    def _kind(self, entry: Entry, shape: Shape) -> tuple[DType, int | None]:
+        """The dtype, and the size if it fixes one. Checked once for all the tensors that are alike."""
+        dtype = dtypes.parse(entry.dtype)
+        nbytes = math.prod(check_shape(self.head, entry.name, dtype, shape)) * dtype.itemsize
+        return self._kinds.setdefault((entry.dtype, shape), (dtype, None if dtypes.is_string(dtype) else nbytes))
 
     def tensor(self, entry: Entry) -> Tensor:
-        dtype, origin = dtypes.parse(entry.dtype), self.manifest.origins[entry.origin]
         if len(entry.pieces) == 1 and entry.pieces[0].shape is None:
-            return self._piece(entry, entry.pieces[0], dtype, origin)
-        pieces = [lazy.Piece(p.corner or (), self._piece(entry, p, dtype, origin)) for p in entry.pieces]
-        shape = check_shape(self.head, entry.name, dtype, entry.shape)
-        tensor = lazy.PiecedTensor(dtype, shape, pieces, f"{self.head}: tensor {entry.name!r}")
-        tensor.origin = origin
+            return self._piece(entry, entry.pieces[0])
+        pieces = [lazy.Piece(piece.corner or (), self._piece(entry, piece)) for piece in entry.pieces]
+        where = f"{self.head}: tensor {entry.name!r}"
+        tensor = lazy.PiecedTensor(self._kind(entry, entry.shape)[0], entry.shape, pieces, where)
+        tensor.origin = self.manifest.origins[entry.origin]
         tensor.check()
         return tensor
 
@@ -132,5 +140,5 @@ class Reader:
         tree = codec.decode(found.tree, [self.tensor(entry) for entry in found.tensors])
         checkpoint = Checkpoint(tree, codec.decode(found.metadata), extras=codec.decode(found.extras))
         checkpoint.check_files = self.check_files
-        checkpoint.audits += [sums.digests for sums in self.sums]
+        checkpoint.audits += [sums.digests for _, _, sums in self._places]
         return checkpoint

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -29,11 +30,13 @@ def split(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     frozen = {name: tensor for name, tensor in tensors.items() if tensor.origin.frozen}
     rest = {name: tensor for name, tensor in tensors.items() if name not in frozen} if frozen else tensors
     least = FILE_SIZE // FILE_TENSORS
-    return [
-        layout.in_file_order(dict(group))
-        for part in (rest, frozen)
-        for group in batches(part.items(), lambda item: item[1].nbytes + least, FILE_SIZE)
-    ]
+    groups: list[Mapping[str, Tensor]] = []
+    for part in filter(None, (rest, frozen)):
+        if sum(tensor.nbytes for tensor in part.values()) + least * len(part) <= FILE_SIZE:
+            groups.append(part)
+        else:
+            groups += map(dict, batches(part.items(), lambda item: item[1].nbytes + least, FILE_SIZE))
+    return [layout.in_file_order(group) for group in groups]
 
 
 def begin(place: Place) -> AbstractContextManager[Attempt]:
@@ -72,7 +75,7 @@ def write_tensors(
 
 def describe(checkpoint: Checkpoint) -> Manifest:
     """The manifest of a checkpoint, still without files or pieces."""
-    numbers = {id(tensor): number for number, tensor in enumerate(checkpoint.distinct.values())}
+    numbers = dict(zip(map(id, checkpoint.distinct.values()), itertools.count()))
     origins: dict[Origin, int] = {}
     entries = [
         Entry(name, dtypes.name(tensor.dtype), tensor.shape, origins.setdefault(tensor.origin, len(origins)), [])
@@ -99,7 +102,7 @@ def write_after(
     if compress:
         planes.library()
     described = describe(checkpoint)
-    tensors = {name: layout.as_bytes(tensor, name) for name, tensor in checkpoint.distinct.items()}
+    tensors = layout.as_bytes(checkpoint.distinct)
     entries = {entry.name: entry for entry in described.tensors}
     with begin(place) as current:
         for number, (record, places) in enumerate(write_tensors(current, tensors, compress, earlier)):

@@ -41,7 +41,7 @@ def read(source: Source) -> Checkpoint:
 
 def write(checkpoint: Checkpoint, place: Place, *, max_shard_size: int | str | None = None) -> None:
     # Other readers know nothing of ties, so every name is written.
-    tensors = {name: layout.as_bytes(tensor, name) for name, tensor in checkpoint.tensors.items()}
+    tensors = layout.as_bytes(checkpoint.tensors)
     metadata = {
         key: value
         for key, value in checkpoint.metadata.items()

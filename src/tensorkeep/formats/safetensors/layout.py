@@ -15,6 +15,7 @@ from ...lazy import DecodedTensor
 from ...stores import File, Writer
 from ...stores.base import PAGE
 from ...tensor import BufferTensor, Shape, Tensor
+from ...transfer import BLOCK
 
 #: The safetensors library refuses a longer header.
 MAX_HEADER = 100_000_000
@@ -52,10 +53,14 @@ class Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
-def as_bytes(tensor: Tensor, name: str) -> Tensor:
-    """A tensor of strings as the bytes of a MessagePack array. Others have raw bytes already."""
-    if not dtypes.is_string(tensor.dtype):
-        return tensor
+def as_bytes(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """With each tensor of strings as the bytes of a MessagePack array. The others have raw bytes already."""
+    if not any(map(dtypes.is_string, {tensor.dtype for tensor in tensors.values()})):
+        return tensors
+    return {name: _packed(t, name) if dtypes.is_string(t.dtype) else t for name, t in tensors.items()}
+
+
+def _packed(tensor: Tensor, name: str) -> Tensor:
     try:
         data = msgspec.msgpack.encode(tensor.read().reshape(-1).tolist())
     except UnicodeEncodeError as error:
@@ -80,10 +85,10 @@ def as_strings(raw: Tensor, dtype: DType, shape: Shape, where: object, name: str
 
 def in_file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The format allows no gaps, so those that would spoil the alignment of the rest go last."""
-    ordered = {name: tensor for name, tensor in tensors.items() if not tensor.nbytes % 64}
-    if len(ordered) < len(tensors):
-        rest = [item for item in tensors.items() if item[1].nbytes % 64]
-        ordered.update(sorted(rest, key=lambda item: -(item[1].nbytes & -item[1].nbytes)))
+    ordered = dict(tensors)
+    ragged = [(name, tensor.nbytes) for name, tensor in tensors.items() if tensor.nbytes % 64]
+    for name, _ in sorted(ragged, key=lambda item: -(item[1] & -item[1])):
+        ordered[name] = ordered.pop(name)
     return ordered
 
 
@@ -114,11 +119,13 @@ class Layout:
         entries: dict[str, Entry] = {}
         offset = block = 0
         for name, tensor in self.tensors.items():
-            (code, shape), nbytes = _spelling(tensor), tensor.nbytes
-            entries[key_for(name)] = Entry(code, shape, (offset, offset + nbytes))
+            code, shape, end = _CODES.get(tensor.dtype, "F4"), tensor.shape, offset + tensor.nbytes
+            if code == "F4":
+                code, shape = _spelling(tensor)
+            entries[key_for(name) if name[:1] == "_" else name] = Entry(code, shape, (offset, end))
             self.places[name] = (offset, block)
-            offset += nbytes
-            block -= -nbytes // transfer.BLOCK
+            block -= (offset - end) // BLOCK
+            offset = end
         others = b"," + msgspec.json.encode(metadata)[1:] if metadata else b"}"
         self._rest = others + (b"," + msgspec.json.encode(entries)[1:] if entries else b"}")
         least = 8 + len(self._text(_BLANK_SEAL, b"")) + 32 * block + len(_END)

@@ -93,13 +93,13 @@ class _Arrays(Arrays):
 
     def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
         if not is_key(target):
-            return plan.array(self, target, stored, name)
+            return super().plan(target, stored, name, plan)
         impl = str(target.dtype._impl.name)  # `key_impl` takes no abstract key
         if type(stored) is Tagged and stored.kind == KEY and stored.info != impl:
             plan.mismatch(name, f"the checkpoint has a {stored.info} key, the state a {impl} key")
             return None
         raw = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(target.shape, target.dtype))
-        data = plan.array(self, jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=_place(target)), stored, name)
+        data = super().plan(jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=_place(target)), stored, name, plan)
         return data and (lambda: jax.random.wrap_key_data(data(), impl=impl))
 
     def supports(self, dtype: DType) -> bool:

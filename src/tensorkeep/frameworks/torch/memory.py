@@ -36,7 +36,7 @@ _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)
 
 
 def span(address: int, nbytes: int) -> memoryview:
-    return _ADDRESS_SPACE[address - 1 : address - 1 + nbytes] if nbytes else _ADDRESS_SPACE[:0]
+    return _ADDRESS_SPACE[address - 1 : address - 1 + nbytes] if address else _ADDRESS_SPACE[:0]
 
 
 @functools.cache

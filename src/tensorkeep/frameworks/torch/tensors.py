@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from ...dtypes import DType
 from ...errors import UsageError
-from ...tensor import ArrayTensor, BufferTensor, Origin, Tensor
+from ...tensor import ArrayTensor, BufferTensor, Origin, Shape, Tensor
 from ...tree import Tagged, Tree, untagged
 from ..adapter import Arrays, Later
 from ..capture import Capture, refuse
@@ -40,16 +40,37 @@ def is_dense(value: torch.Tensor) -> bool:
     return value.layout is _STRIDED and value.dtype in TO_NUMPY and not value.is_nested
 
 
+@functools.lru_cache(maxsize=4096)
+def _facts(
+    cls: type, dtype: torch.dtype, shape: torch.Size, requires_grad: bool
+) -> tuple[DType, Shape, int, Origin] | None:
+    """What CPU tensors of one kind have in common; None if they need a closer look."""
+    ours = TO_NUMPY.get(dtype)
+    if cls not in _PLAIN or ours is None or dtype.is_complex or not shape.numel():
+        return None
+    return ours, tuple(shape), shape.numel() * ours.itemsize, origin("cpu", cls is Parameter, requires_grad)
+
+
 class _Tensors(Arrays):
     framework = "torch"
 
     def view(self, value: torch.Tensor, name: str) -> tuple[Tensor, Hashable, bool]:
+        # With many small tensors, the number of questions put to each decides the speed of a save.
+        try:
+            facts = _facts(type(value), value.dtype, value.shape, value.requires_grad)
+            if facts and value.is_cpu and value.is_contiguous() and not value.is_neg() and (at := value.data_ptr()):
+                dtype, shape, nbytes, source = facts
+                return BufferTensor(dtype, shape, span(at, nbytes), source, value), (at, shape, dtype), True
+        except (RuntimeError, TypeError, ValueError):  # sparse, nested and lazy tensors refuse some of them
+            pass
+        return self._unusual_view(value)
+
+    def _unusual_view(self, value: torch.Tensor) -> tuple[Tensor, Hashable, bool]:
         if not is_dense(value):
             return Tensor(np.dtype(bool), ()), id(value), False
         dtype, shape, address = TO_NUMPY[value.dtype], tuple(value.shape), value.data_ptr()
-        on_cpu = value.is_cpu
-        source = origin("cpu" if on_cpu else str(value.device), type(value) is Parameter, value.requires_grad)
-        lazy = value.is_neg() or (dtype.kind not in "fiub" and value.is_conj())
+        on_cpu, lazy = value.is_cpu, value.is_neg() or value.is_conj()
+        source = origin(str(value.device), type(value) is Parameter, value.requires_grad)
         if on_cpu and address and not lazy and value.is_contiguous():
             tensor = BufferTensor(dtype, shape, span(address, value.nbytes), source, value)
             return tensor, (address, shape, dtype), True
@@ -84,8 +105,9 @@ class _Tensors(Arrays):
         raise refuse(name, cause, "Convert it to an ordinary tensor.")
 
     def plan(self, target: torch.Tensor, stored: Tree, name: str, plan: Plan) -> Later | None:
-        if is_dense(target) and not (type(stored) is Tagged and stored.kind.startswith("torch.")):
-            later = plan.array(self, target, stored, name)
+        seen = self.view(target, name)
+        if (seen[2] or is_dense(target)) and not (type(stored) is Tagged and stored.kind.startswith("torch.")):
+            later = plan.array(self, target, seen, stored, name)
             if later is None or plan.fresh or not target.is_meta:
                 return later
             plan.actions.insert(0, (name, lambda: materialize(target, later)))

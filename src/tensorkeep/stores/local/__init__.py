@@ -152,5 +152,7 @@ class _Replacement(LocalWriter):
         self._unlock()
 
     def abort(self) -> None:
-        super().abort()
-        self._unlock()
+        try:
+            super().abort()
+        finally:
+            self._unlock()

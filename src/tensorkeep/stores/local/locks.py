@@ -85,9 +85,16 @@ def hold(place: object, path: str, wait: bool) -> Iterator[bool]:
         yield exclusive
     finally:
         if os.getpid() == owner:
-            if sys.platform == "win32":  # where an open file cannot be removed
-                _close(descriptor)
-            with suppress(OSError):
+            _release(descriptor, path)
+
+
+def _release(descriptor: int, path: str) -> None:
+    with suppress(OSError):
+        if sys.platform == "win32":  # where an open file cannot be removed
+            _close(descriptor)
+            os.unlink(path)
+        else:
+            try:
                 os.unlink(path)
-            if sys.platform != "win32":
+            finally:
                 _close(descriptor)

@@ -1,0 +1,145 @@
+"""save, restore and load, beside the other fast checkpoint libraries."""
+
+import mmap
+import os
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import flashpack.deserialization
+import harness
+import safetensors.torch
+import states
+import torch
+import torch.distributed.checkpoint as dcp
+import ztensor.numpy
+from harness import US
+from runai_model_streamer import SafetensorsStreamer
+
+import tensorkeep as tk
+
+warnings.simplefilter("ignore")
+FILES = {US: "native", "safetensors": "a.safetensors", "torch.save": "a.pt", "DCP": "dcp", "ztensor": "a.zt"}
+FILES |= {"FlashPack": "a.flashpack", "Run:ai": FILES["safetensors"]}
+
+SAVE = {
+    US: tk.save,
+    "safetensors": lambda path, state: safetensors.torch.save_file(state, path),
+    "torch.save": lambda path, state: torch.save(state, path),
+    "DCP": lambda path, state: dcp.save(state, checkpoint_id=path, no_dist=True),
+    "ztensor": lambda path, state: ztensor.numpy.save_file({k: v.numpy() for k, v in state.items()}, path),
+    "FlashPack": lambda path, state: flashpack.pack_to_file(state, path, None),
+}
+
+
+def deliver(pairs, state):
+    for name, tensor in pairs:
+        state[name].copy_(tensor)
+
+
+def from_runai(path, state):
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(path)
+        deliver(streamer.get_tensors(), state)
+
+
+def from_ztensor(path, state):
+    deliver(((name, torch.from_numpy(array)) for name, array in ztensor.numpy.load_file(path).items()), state)
+
+
+# Each peer maps its file where it can, which is its fastest way.
+RESTORE = {
+    US: tk.restore,
+    "safetensors": lambda path, state: deliver(safetensors.torch.load_file(path).items(), state),
+    "torch.save": lambda path, state: deliver(torch.load(path, mmap=True).items(), state),
+    "DCP": lambda path, state: dcp.load(state, checkpoint_id=path, no_dist=True),
+    "ztensor": from_ztensor,
+    "FlashPack": lambda path, state: deliver(flashpack.deserialization.revert_from_file(path).items(), state),
+    "Run:ai": from_runai,
+}
+
+
+def raw(path, nbytes, write):
+    """The disk's own speed: direct I/O from 16 threads on one small buffer, with no copy and no checksum."""
+    chunk = 4 << 20
+    buffer = mmap.mmap(-1, chunk, flags=mmap.MAP_PRIVATE)
+    buffer.madvise(mmap.MADV_HUGEPAGE)
+    buffer[:] = os.urandom(4096) * (chunk // 4096)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+    if write:
+        os.posix_fallocate(descriptor, 0, nbytes)
+    move = os.pwritev if write else os.preadv
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda offset: move(descriptor, [buffer], offset), range(0, nbytes, chunk)))
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def run(label, state, folder, skip=(), with_raw=False):
+    paths = {name: str(folder / file) for name, file in FILES.items() if name not in skip} | {"raw": folder / "raw"}
+    nbytes, target = sum(tensor.nbytes for tensor in state.values()), states.blank(state)
+
+    def save(name):
+        SAVE[name](paths[name], state)
+        if name != US:
+            harness.fsync(paths[name])
+
+    def compare(work, contenders, before, write=None):
+        disk = {"raw": lambda: raw(paths["raw"], nbytes, write)} if with_raw and write is not None else {}
+        seconds = harness.measure(contenders | disk, lambda name: before(paths[name]))
+        limit = seconds.pop("raw", None)
+        harness.report(f"{label}: {work}", seconds)
+        if limit:
+            harness.report(f"{label}: {work}, beside the bare disk", {US: seconds[US], "direct I/O": limit})
+
+    compare("save", {name: lambda name=name: save(name) for name in SAVE if name in paths}, harness.remove, True)
+    restores = {name: lambda name=name: RESTORE[name](paths[name], target) for name in RESTORE if name in paths}
+    compare("restore, cold", restores, harness.make_cold, False)
+    compare("restore, warm", restores, harness.make_warm)
+    loads = {
+        US: lambda: tk.load(paths[US]),
+        "safetensors": lambda: [
+            tensor.clone() for tensor in safetensors.torch.load_file(paths["safetensors"]).values()
+        ],
+        "torch.save": lambda: torch.load(paths["torch.save"]),
+    }
+    compare("load into new memory, warm", loads, harness.make_warm)
+    for path in paths.values():
+        harness.remove(path)
+
+
+MEMORY = """
+import sys, numpy as np, tensorkeep as tk
+def status(key):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(key)) / 1024
+state = {"plain": np.ones(int(sys.argv[2]), "u1"), "strided": np.ones((int(sys.argv[2]) >> 14, 4096), "f4").T}
+before = status("VmRSS")
+tk.save(sys.argv[1], state)
+tk.restore(sys.argv[1], state)
+print(round(status("VmHWM") - before))
+"""
+IMPORT = "import time, numpy; t = time.perf_counter(); import tensorkeep; print((time.perf_counter() - t) * 1000)"
+
+
+def output(code, *arguments):
+    return float(subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)]))
+
+
+def main(parts):
+    harness.heading("Saving and restoring")
+    with harness.scratch() as folder:
+        if "large" in parts:
+            run("1.6 GB", states.transformer(), folder, with_raw=True)
+        if "small" in parts:
+            run("20,000 small", states.small(), folder, skip=["DCP"])  # which takes over a minute
+        if "footprint" in parts:
+            half = int(2e9 * harness.SCALE)
+            print(
+                f"\nExtra memory to save and restore {2 * half / 1e9:g} GB: {output(MEMORY, folder / 'm', half):.0f} MB."
+            )
+            print(f"`import tensorkeep` after NumPy: {sorted(output(IMPORT) for _ in range(7))[3]:.0f} ms.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["large", "small", "footprint"])
