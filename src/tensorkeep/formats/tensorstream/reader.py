@@ -78,15 +78,16 @@ def _steps(source: Source) -> dict[int | None, str]:
 
 
 def _choose(source: Source, step: int | None) -> Source:
-    if source.is_file and source.place.name == layout.META:
-        source = source.at(source.place.parent)
-    if source.is_file and step is None:
-        return source
-    if step is None and layout.META in source.names:
-        name = layout.file_for(source.at(source.place / layout.META).json(_Meta).gs)
-        if (chosen := source.at(source.place / name)).is_file:
+    meta = source.at(source.place / layout.META) if source.is_folder else source
+    if meta.is_file and meta.place.name == layout.META:  # with no listing, which a web server cannot give
+        name = layout.file_for(meta.json(_Meta).gs if step is None else step)
+        if (chosen := source.at(source.folder / name)).is_file:
             return chosen
-        raise damaged(source, f"its {layout.META} names the file {name!r}, which is missing (step= picks another)")
+        if step is None:
+            raise damaged(meta, f"it names the file {name!r}, which is missing (step= picks another)")
+        source = source.at(source.folder)
+    elif source.is_file and step is None:
+        return source
     steps = _steps(source)
     if step is None and len(steps) == 1:
         (step,) = steps
