@@ -22,6 +22,8 @@ from .protobuf import BYTES, Schema, Walker
 
 #: Up to this size the library parses a message sooner than Python can walk over its fields.
 SMALL = 1 << 14
+#: A varint, in a regular expression.
+VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 _MOST_WALKED = 256
 _RUN = 1 << 18
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -14,8 +13,8 @@ from ...tensor import Tensor, from_array
 from ..containers import repeated
 from ..containers.protobuf import BYTES, Field, Walker
 from ..source import Source
-from . import tensors
 from .schema import protos, text
+from .tensors import Reader
 
 #: Of graphs within graphs. protobuf's own parsers give up sooner.
 MAX_DEPTH = 64
@@ -32,7 +31,7 @@ class Collector:
     def __init__(self, source: Source, walker: Walker) -> None:
         self.source, self.walker = source, walker
         self.tensors: dict[str, Tensor] = {}
-        self._open = functools.cache(source.open_member)
+        self._reader = Reader(walker, source.open_member)
         self._uses: Counter[str] = Counter()
 
     def _add(self, name: str, tensor: Tensor) -> None:
@@ -43,7 +42,7 @@ class Collector:
         self.tensors[free] = tensor
 
     def _tensor(self, field: Field, name: str | None = None) -> tuple[str, Tensor]:
-        return tensors.read(self.walker, field.start, field.stop, self._open, name)
+        return self._reader.read(field.start, field.stop, name)
 
     def _split(self, message: str, field: Field, numbers: Collection[int]) -> tuple[Any, list[Field]]:
         rest, parts = self.walker.split(field.start, field.stop, numbers)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +15,10 @@ from ...dtypes import BYTE, STRING, Array, DType
 from ...errors import UnsupportedError, damaged
 from ...stores import File
 from ...tensor import Shape, Tensor
+from ...transfer import StoredTensor
 from ...transfer.stored import check_shape
 from ..containers import repeated
-from ..containers.protobuf import Walker
+from ..containers.protobuf import Walker, header
 from ..containers.repeated import Span
 from .schema import FIELDS, RAW_DATA, TYPES, protos, text
 
@@ -23,10 +26,39 @@ _BULKY = frozenset({RAW_DATA, *FIELDS.values()})
 _EXTERNAL = 1
 
 
-def read(
-    walker: Walker, start: int, stop: int, open_member: Callable[[str], File], name: str | None = None
+class Reader:
+    # The usual start of a tensor: its dims, its type, and the size of a short name.
+    _HEAD = re.compile(rb"((?:\x08%b)*\x10[\x00-\x7f])\x42([\x00-\x7f])" % repeated.VARINT)
+
+    def __init__(self, walker: Walker, open_member: Callable[[str], File]) -> None:
+        self.walker, self.open_member = walker, functools.cache(open_member)
+        self._known: dict[bytes, tuple[StoredTensor, bytes]] = {}
+
+    def read(self, start: int, stop: int, name: str | None = None) -> tuple[str, Tensor]:
+        """The tensor, with its own name unless it is given another.
+
+        One that differs from an earlier one only in its name and raw values is not parsed, which costs much more.
+        """
+        data = self.walker.read(start, stop) if stop - start <= repeated.SMALL else b""
+        if not (head := self._HEAD.match(data)):
+            return _parse(self.walker, start, stop, self.open_member, name)
+        named = head.end() + head[2][0]
+        if known := self._known.get(head[1]):
+            model, opening = known
+            if data[named : len(data) - model.nbytes] == opening and len(data) > model.nbytes:
+                name = text(data[head.end() : named]) if name is None else name
+                return name, StoredTensor(model.dtype, model.shape, model.nbytes, model.file, stop - model.nbytes, name)
+        name, tensor = _parse(self.walker, start, stop, self.open_member, name)
+        opening = header(RAW_DATA, tensor.nbytes)
+        is_usual = data.startswith(opening, named) and named + len(opening) + tensor.nbytes == len(data)
+        if is_usual and type(tensor) is StoredTensor:
+            self._known[head[1]] = tensor, opening
+        return name, tensor
+
+
+def _parse(
+    walker: Walker, start: int, stop: int, open_member: Callable[[str], File], name: str | None
 ) -> tuple[str, Tensor]:
-    """The tensor, with its own name unless it is given another."""
     file = walker.file
     proto, spans = repeated.skim(protos, "TensorProto", walker, start, stop, _BULKY)
     name = text(proto.name) if name is None else name

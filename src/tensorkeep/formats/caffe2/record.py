@@ -1,0 +1,144 @@
+"""One record's value: a BlobProto with a chunk of a tensor, or with other contents."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import lazy
+from ...dtypes import BYTE, STRING, Array
+from ...errors import UnsupportedError, damaged
+from ...stores import File
+from ...tensor import Origin, Shape, Tensor
+from ...transfer import StoredTensor
+from ...transfer.stored import check_shape
+from ..containers import repeated
+from ..containers.protobuf import Walker, header
+from ..containers.repeated import VARINT, Span, skim
+from . import schema
+from .schema import protos
+
+_TENSOR, _CONTENT, _QTENSOR = 3, 4, 5
+_IN_BLOB = frozenset({_TENSOR, _CONTENT, _QTENSOR})
+_IN_TENSOR = frozenset({schema.BYTE_DATA, schema.RAW_DATA, *(type.number for type in schema.TYPES.values())})
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Chunk(NamedTuple):
+    begin: int
+    values: Tensor
+    #: Of the whole tensor.
+    shape: Shape
+    origin: Origin
+
+
+def parse(walker: Walker, start: int, stop: int, name: str) -> tuple[Any, dict[str, Any] | None]:
+    """A chunk of a tensor, or a part of other contents with its number and the count of parts."""
+    blob, spans = skim(protos, "BlobProto", walker, start, stop, _IN_BLOB)
+    kind = schema.text(blob.type)
+    is_tensor = kind in (schema.TENSOR, "TensorCPU")
+    if not kind or None in spans.values() or (is_tensor and _TENSOR not in spans):
+        raise damaged(walker.file.place, f"the record {name!r:.80} is not a Caffe2 blob")
+    content = spans.get(_CONTENT) or Span(walker.file, start, start)
+    if span := spans.get(_TENSOR):
+        note = None if is_tensor else {"type": kind, "content": content.read().decode("latin-1")}
+        return _chunk(walker, span, name), note
+    if span := spans.get(_QTENSOR):
+        return _quantized(walker, span, name, kind)
+    return (blob.chunk, blob.chunks or 1, content), {"type": kind}
+
+
+def _chunk(walker: Walker, span: Span, name: str) -> Chunk:
+    place = walker.file.place
+    proto, spans = skim(protos, "TensorProto", walker, span.start, span.stop, _IN_TENSOR)
+    shape = check_shape(place, name, STRING, proto.dims)
+    begin, end = (proto.segment.begin, proto.segment.end) if proto.HasField("segment") else (0, math.prod(shape))
+    if not proto.HasField("data_type") or not 0 <= begin <= end <= math.prod(shape):
+        raise damaged(place, f"a chunk of tensor {name!r} has no dtype or lies outside the shape {list(shape)}")
+    count, code = (end - begin,), proto.data_type
+    if code == 0 and not math.prod(shape):  # a tensor that was never filled
+        code = schema.CODES[_FLOAT32]
+    if code not in schema.TYPES or proto.data_format not in (0, schema.BFLOAT16_FORMAT):
+        values = _unreadable(span, count, name, f"data type {code} in format {proto.data_format}")
+        return Chunk(begin, values, shape, schema.origin(proto.device))
+    dtype, field, number = schema.TYPES[code]
+    if proto.data_format and dtype == _FLOAT32 and (data := spans.get(schema.RAW_DATA)):
+        values = lazy.mapped(repeated.raw(data, np.dtype(np.uint16), count, name), dtype, _widen)
+        values.stored_as = ("bfloat16", data.size)
+    elif dtype.itemsize <= 2 and (data := spans.get(schema.BYTE_DATA)):
+        values = repeated.raw(data, dtype, count, name)
+    elif dtype == STRING or not (data := spans.get(number)):
+        values = repeated.parsed(protos, "TensorValues", field, span, dtype, count, name)
+    elif field in ("floats", "doubles"):
+        values = repeated.raw(data, dtype, count, name)
+    else:
+        values = repeated.Varints(data, dtype, count, name)
+    return Chunk(begin, values, shape, schema.origin(proto.device))
+
+
+def _widen(bits: Array) -> Array:
+    return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+
+
+def _unreadable(span: Span, shape: Shape, name: str, what: str) -> Tensor:
+    """It fails only when it is read, so that it can be excluded."""
+    if math.prod(shape) > span.size:
+        raise repeated.miscounted(span.file, name, shape)
+
+    def refuse() -> Array:
+        raise UnsupportedError(
+            f"{span.file.place}: tensor {name!r} has Caffe2's {what}, which is not known here. "
+            "Leave it out with exclude= (--exclude)."
+        )
+
+    return lazy.DecodedTensor(BYTE, shape, refuse)
+
+
+def _quantized(walker: Walker, span: Span, name: str, kind: str) -> tuple[Chunk, dict[str, Any]]:
+    proto, spans = skim(protos, "QTensorProto", walker, span.start, span.stop, {6})
+    shape = check_shape(walker.file.place, name, STRING, proto.dims)
+    code = proto.data_type if proto.HasField("data_type") else 2
+    if kind != schema.INT8 or code not in (2, 6):
+        values = _unreadable(span, (span.size,), name, f"quantized type {kind!r}")
+        return Chunk(0, values, values.shape, Origin()), {"type": kind}
+    dtype = schema.TYPES[code].dtype
+    if data := spans.get(6):
+        values = repeated.Varints(data, dtype, shape, name)
+    else:
+        values = repeated.parsed(protos, "QTensorValues", "data", span, dtype, shape, name)
+    return Chunk(0, values, shape, Origin()), {"type": kind, "scale": proto.scale, "zero_point": int(proto.bias)}
+
+
+class Lookalikes:
+    """Makes the tensor of a small record that differs from an earlier one only in its name and raw values.
+
+    Parsing costs five times as much, and a checkpoint of many tensors has few shapes.
+    """
+
+    # From the blob's type to the size of the tensor's values.
+    _HEAD = re.compile(rb"\x12\x06Tensor\x1a%b(?:\x08%b)*\x10.[\x1a\x2a\x4a]%b" % ((VARINT,) * 3), re.DOTALL)
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, tuple[StoredTensor, int, bytes]] = {}
+
+    def learn(self, data: bytes, chunk: Chunk) -> None:
+        head, model = self._HEAD.match(data, 2 + data[1]), chunk.values
+        if not head or type(model) is not StoredTensor or model.size != math.prod(chunk.shape):
+            return
+        inner, rest = b"\x3a" + data[1 : head.start()], data[head.end() + model.nbytes :]
+        field = schema.BYTE_DATA if model.dtype.itemsize <= 2 else schema.TYPES[schema.CODES[model.dtype]].number
+        if head[0].endswith(header(field, model.nbytes)) and rest.startswith(inner):
+            model = StoredTensor(model.dtype, chunk.shape, model.nbytes, model.file, 0, "", origin=chunk.origin)
+            self._known[head[0]] = model, len(data), rest[len(inner) :]
+
+    def tensor(self, data: bytes, file: File, start: int, name: str) -> Tensor | None:
+        head = self._HEAD.match(data, 2 + data[1])
+        if head is None or data[0] != 0x0A or data[1] > 127 or head[0] not in self._known:
+            return None
+        (model, size, tail), (named, at) = self._known[head[0]], head.span()
+        if len(data) != size or data[at + model.nbytes :] != b"\x3a" + data[1:named] + tail:
+            return None
+        return StoredTensor(model.dtype, model.shape, model.nbytes, file, start + at, name, None, 0, model.origin)
