@@ -1,12 +1,17 @@
 """The `tensorkeep` command: argument parsing and display only.
 
-It exits with 0 on success, 1 if the answer is no (damaged, different), 2 on any other trouble, 130 on Ctrl-C.
+It exits with 0 on success, 1 if the answer is no (damaged, different), 2 on any other trouble, 130 on Ctrl-C
+and 141 if its output was closed.
 """
 
 from __future__ import annotations
 
 import importlib
+import io
+import os
 import pkgutil
+import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -15,6 +20,7 @@ import click
 from .. import __version__
 from ..display.words import printable
 from ..errors import CheckpointError
+from ..transfer.buffers import collector_paused
 from . import commands
 
 
@@ -32,15 +38,24 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # not every terminal can draw lines and bars
         try:
-            with warnings.catch_warnings():
+            with collector_paused(), warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
                 return super().invoke(ctx)
-        except CheckpointError as error:
-            complain(error)
-            ctx.exit(2)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
         except KeyboardInterrupt:
             ctx.exit(130)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+            ctx.exit(141)
+        except (CheckpointError, OSError) as error:
+            complain(error)
+        except Exception:  # Python would exit with 1, which here is an answer
+            complain(traceback.format_exc(), "internal error")
+        ctx.exit(2)
 
 
 def complain(message: object, kind: str = "error") -> None:

@@ -12,6 +12,17 @@ import msgspec
 Command = Callable[..., None]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+all_option = click.option("--all", "everything", is_flag=True, help="Fold and leave out nothing.")
+
+
+def _page_name(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    # Arguments in the wrong order must not put a page where a checkpoint was.
+    if path not in (None, "-") and not str(path).lower().endswith((".html", ".htm")):
+        raise click.BadParameter("it must be a name that ends in .html, or - for standard output")
+    return path
+
+
+html_option = click.option("--html", metavar="FILE", callback=_page_name, help="Write a self-contained page.")
 
 _READING = [
     click.option("--format", metavar="NAME", help="The format to read, instead of recognising it."),

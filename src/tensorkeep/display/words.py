@@ -38,13 +38,17 @@ def counted(number: int, noun: str) -> str:
 def number(value: float | None, digits: int = 3) -> str:
     if value is None:
         return ""
-    return str(value) if isinstance(value, int) and abs(value) < 10**9 else f"{value:.{digits}g}"
+    return str(int(value)) if isinstance(value, int) and abs(value) < 10**9 else f"{value:.{digits}g}"
 
 
-def percent(share: float | None) -> str:
+def percent(share: float | None, digits: int = 3) -> str:
     if share is None or not math.isfinite(share):
         return number(share)
-    return f"{share * 100:.3g}%" if share < 9.995 else f"{share:.3g}×"
+    if 0.99 < share < 1:  # nearly all is not all
+        return f"{math.floor(share * 1000) / 10}%"
+    if 0 < share < 1e-6:
+        return f"{share:.1e}"
+    return f"{float(f'{share * 100:.{digits}g}'):g}%" if share < 9.995 else f"{share:.3g}×"
 
 
 def shape(lengths: Sequence[int]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -50,7 +49,7 @@ def average(
     """
     if isinstance(sources, str | bytes | Mapping) or not isinstance(sources, Iterable):
         raise UsageError(f"sources must be a list of checkpoints, not one {type(sources).__name__}.")
-    conversion = Conversion(target, to, compress, options)
+    conversion = Conversion(target, to, compress, metadata, **options)
     with collector_paused(), ExitStack() as stack:
         parts = []
         for number, source in enumerate(sources):
@@ -59,8 +58,7 @@ def average(
             if in_memory:
                 parts[-1].path = f"sources[{number}]"
         result, copied = combine(parts, weights, sum=sum, last=last, dtype=dtype)
-        info = conversion.write(result, metadata)
-    return dataclasses.replace(info, details={**info.details, "copied": copied})
+        return conversion.write(result, copied=copied)
 
 
 def combine(

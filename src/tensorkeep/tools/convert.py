@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from ..api.opening import Readable, StrPath, open, retrying
 from ..api.saving import Destination, SaveInfo
 from ..checkpoint import Checkpoint
 from ..stores import locate
+from ..transfer import background
 from ..transfer.buffers import collector_paused
 from .casting import cast
 
@@ -20,26 +22,37 @@ _READING = ("format", "select", "include", "exclude", "strip_prefix", "add_prefi
 class Conversion:
     """The options of a tool that reads and writes, dealt to its sources and to its target."""
 
-    def __init__(self, target: StrPath, to: str | None, compress: bool, options: Mapping[str, Any]) -> None:
-        writing = dict(options)
-        self._reading = {name: writing.pop(name) for name in _READING if name in writing}
+    def __init__(
+        self,
+        target: StrPath,
+        to: str | None = None,
+        compress: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._reading = {name: options.pop(name) for name in _READING if name in options}
         writer = formats.for_writing(locate(target), to, {}).module.write
-        if "step" in writing and "step" not in inspect.signature(writer).parameters:
-            self._reading["step"] = writing.pop("step")
-        self._destination = Destination(target, to, compress, writing)
+        if "step" in options and "step" not in inspect.signature(writer).parameters:
+            self._reading["step"] = options.pop("step")
+        self._destination = Destination(target, to, compress, options)
+        self._metadata = None if metadata is None else self._destination.checkpoint({}, metadata).metadata
 
     def open(self, source: Readable) -> Checkpoint:
         checkpoint = open(source, **self._reading)
         step = self._destination.options.get("step")
-        if step is None or checkpoint.format != self._destination.format.name:
-            return checkpoint
-        checkpoint.close()  # both ends have steps, so the one that is written is the one to read
-        return open(source, step=step, **self._reading)
+        if step is not None and checkpoint.format == self._destination.format.name:
+            checkpoint.close()  # both ends have steps, so the one that is written is the one to read
+            checkpoint = open(source, step=step, **self._reading)
+        if self._reading.get("select") or self._reading.get("include"):
+            checkpoint.extras = {}  # a run's metrics and random states do not belong in an export of one part
+        return checkpoint
 
-    def write(self, checkpoint: Checkpoint, metadata: Mapping[str, Any] | None) -> SaveInfo:
-        if metadata is not None:
-            checkpoint.metadata = self._destination.checkpoint({}, metadata).metadata
-        return self._destination.write(checkpoint)
+    def write(self, checkpoint: Checkpoint, **details: Any) -> SaveInfo:
+        if self._metadata is not None:
+            checkpoint.metadata = self._metadata
+        background.settle(self._destination.place.key)
+        info = self._destination.write(checkpoint)
+        return dataclasses.replace(info, details={**info.details, **details})
 
 
 def convert(
@@ -60,10 +73,10 @@ def convert(
 
     >>> convert("runs/gpt@best", "model.safetensors", select="model", dtype="bfloat16")
     """
-    conversion = Conversion(target, to, compress, options)
+    conversion = Conversion(target, to, compress, metadata, **options)
 
     def write() -> SaveInfo:
         with collector_paused(), conversion.open(source) as checkpoint:
-            return conversion.write(cast(checkpoint, dtype), metadata)
+            return conversion.write(cast(checkpoint, dtype))
 
     return retrying(write)

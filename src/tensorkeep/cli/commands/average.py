@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from contextlib import ExitStack
 from typing import Any
 
 import click
 
-from ...api import opening
 from ...errors import some
 from ...tools.average import combine
-from ...tools.convert import convert
+from ...tools.convert import Conversion
 from ..options import json_option, reading_options, writing_options
 from ..terminal import print_saved, progress_bar
 
@@ -45,11 +43,12 @@ def command(
     writing: dict[str, Any],
 ) -> None:
     """Write the mean or sum of several checkpoints."""
+    conversion = Conversion(target, **{**writing, **reading})
     with ExitStack() as stack:
-        parts = [stack.enter_context(opening.open(source, **reading)) for source in sources]
+        parts = [stack.enter_context(conversion.open(source)) for source in sources]
         result, copied = combine(parts, weights, sum=as_sum, last=last, dtype=dtype)
         with progress_bar("Averaging", result):
-            info = convert(result, target, **writing)
-    print_saved(dataclasses.replace(info, details={**info.details, "copied": copied}), as_json)
+            info = conversion.write(result, copied=copied)
+    print_saved(info, as_json)
     if copied and not as_json:
         click.echo(f"These differ between the sources and were taken from the last: {some(copied)}.")

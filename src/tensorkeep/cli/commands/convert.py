@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
-from ...api import opening
 from ...tools.casting import cast
-from ...tools.convert import convert
+from ...tools.convert import Conversion
 from ..options import json_option, reading_options, writing_options
 from ..terminal import print_saved, progress_bar
 
@@ -23,8 +22,9 @@ def command(
     source: str, target: str, as_json: bool, dtype: Any, reading: dict[str, Any], writing: dict[str, Any]
 ) -> None:
     """Write a checkpoint in another format."""
-    with opening.open(source, **reading) as checkpoint:
+    conversion = Conversion(target, **{**writing, **reading})
+    with conversion.open(source) as checkpoint:
         result = cast(checkpoint, dtype)
         with progress_bar("Converting", result):
-            info = convert(result, target, **writing)
+            info = conversion.write(result)
     print_saved(info, as_json)
