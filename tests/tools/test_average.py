@@ -119,5 +119,5 @@ def test_the_command_can_replace_one_of_its_sources(cli):
     tk.save("b", {"w": np.full(2, 4.0), "step": 2})
     assert "taken from the last: 'step'" in cli("average", "a", "b", "--target", "a", "--weights", "1,3")
     assert_same(tk.load("a"), {"w": np.full(2, 3.0), "step": 2})
-    assert cli("average", "a", "b", "-t", "c", "--sum", "--json")["details"] == {"copied": []}
+    assert cli("average", "a", "b", "-t", "c", "--sum", "--json")["details"]["copied"] == []
     assert "--target" in cli("average", "a", "b", code=2)

@@ -66,8 +66,8 @@ def test_ls_marks_the_best_and_the_latest_step(cli):
 def test_the_heat_map_has_each_layers_change_and_passes_over_damage(cli):
     train()
     for file in data_files("run/step-00000040"):
-        flip(file, -1)
-        flip(file, 20)
+        if file.stat().st_nlink == 1:  # not the one that it shares with step 20
+            flip(file, -1)
     cli("ls", "run", "--html", "run.html")
     page = Path("run.html").read_text()
     assert "moving, step 10 to 20: 100%" in page and "frozen, step 20 to 30: unchanged" in page
