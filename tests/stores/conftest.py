@@ -18,6 +18,7 @@ def no_real_clouds(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("TENSORKEEP_RETRIES", "2")
+    monkeypatch.setenv("TENSORKEEP_TIMEOUT", "30")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Servers on loopback: a proxy that misbehaves on request, and a web server."""
 
+import copy
 import http.client
 import re
 import socket
@@ -17,7 +18,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.line = f"{self.command} {self.path}"
-        self.server.log.append(self)
+        self.server.log.append(copy.copy(self))  # a handler serves a whole connection
         self.server.requests.append(self.line)
         self.server.answer(self)
 

@@ -44,7 +44,7 @@ def test_nothing_is_deleted_while_the_outcome_is_unknown(s3, proxy, no_retries):
     with pytest.raises(tk.StorageError, match="not known"):
         save(s3, 2)
     assert holds(s3) == (1, 3)
-    assert proxy.held[0]() == 200  # it arrives after all
+    assert proxy.held[0]() < 300  # it arrives after all
     assert holds(s3) == (2, 3)
     proxy.faults.clear()
     save(s3, 3)

@@ -11,7 +11,7 @@ from stores.servers import Proxy
 from support import assert_same, python, random_array
 
 import tensorkeep as tk
-from tensorkeep.stores import locate
+from tensorkeep.stores import locate, remembering
 
 MB = 1 << 20
 
@@ -135,3 +135,22 @@ def test_a_forked_child_and_its_parent_both_go_on(s3):
     """
     python(program, s3)
     assert [tk.load(f"{s3}-{generation}") for generation in (1, 2)] == [{"step": 1}, {"step": 2}]
+
+
+def test_one_listing_answers_every_question_about_a_folder_while_remembering(s3, proxy):
+    tk.save(s3, {"w": np.ones(3)})
+    folder = locate(s3)
+    names = [*folder.names(), "absent"]
+
+    def described():
+        return [(found := (folder / name).info()) and (found.size, found.identity) for name in names]
+
+    expected = described()
+    proxy.reset()
+    with remembering():
+        assert folder.info().is_folder and folder.names() == names[:-1]
+        assert described() == expected
+        assert (folder / names[0]).read() == (folder / names[0]).read()
+    assert len(proxy.requests) == 3
+    (folder / "absent").write(b"1")
+    assert (folder / "absent").info()

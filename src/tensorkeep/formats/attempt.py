@@ -14,20 +14,21 @@ from contextlib import contextmanager, suppress
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import CheckpointError, ConflictError, NotFoundError, StorageError, UsageError
-from ..stores import Info, Place, Writer
+from ..stores import Info, Place, Writer, remembering
 
 
 class Attempt:
     """One try at a save. Put `id` in the name of each new file, so that it is swept if the try dies."""
 
-    def __init__(self, head: Place, named_by: Callable[[Place], Collection[str]]) -> None:
+    def __init__(self, head: Place, named_by: Callable[[Place], Collection[str]], base: Info | None = None) -> None:
         self.head, self.folder = head, head.parent
         self._named_by = named_by
         self._files: list[str] = []
         self._stale: set[str] = set()
         self._manifest: bytes | None = None
         #: The head that this save may replace, on a store that can swap.
-        self._base: Info | None = None
+        self._base = base
+        self._linked: set[str] = set()
         self.id = self._signed(os.urandom(6).hex())
 
     def _signed(self, token: str) -> str:
@@ -47,6 +48,7 @@ class Attempt:
 
     def link(self, name: str, source: Place) -> None:
         (self.folder / name).link(source)
+        self._linked.add(name)
         self._files.append(name)
 
     def _current(self) -> set[str] | None:
@@ -60,15 +62,11 @@ class Attempt:
         except CheckpointError:
             return None
 
-    def begin(self, exclusive: bool, empty: bool) -> None:
-        if self.head.can_swap:
-            self._base = None if empty else self.head.info()
-        elif exclusive:
-            self._sweep()
-
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
         """Remove what dead attempts left. Only for the holder of the lock: no other writer is at work then."""
         ours = set(filter(self._is_ours, self.folder.names()))
+        if ours and self.head.guard:
+            self.head.guard()  # after the listing, which therefore shows nothing of a newer holder's
         current = self._current() if ours else set()
         if current is None:
             self._stale = ours  # they may be all that is left of the old checkpoint, so they go last
@@ -114,8 +112,8 @@ class Attempt:
     def abandon(self) -> None:
         """Remove the new files, unless the commit took effect after all, or still might."""
         with suppress(CheckpointError):
-            if self._manifest is None:
-                self._remove(self._files)
+            if self._manifest is None:  # a rival may have linked the same file, under the same name
+                self._remove(set(self._files) - self._linked if self.head.can_swap else self._files)
             elif not self.head.can_swap:
                 if self.head.info() is None or self.head.read() != self._manifest:
                     self._remove(self._files)
@@ -131,15 +129,18 @@ class Attempt:
 def attempt(head: Place, named_by: Callable[[Place], Collection[str]]) -> Iterator[Attempt]:
     """Hold `head` for one save. `named_by(head)` lists the files beside it that make up its checkpoint."""
     folder = head.parent
-    before = folder.info()
+    with remembering():
+        before = folder.info()
+        base = head.info() if before and head.can_swap else None
     if before is not None and not before.is_folder:
         raise UsageError(f"{folder} is a file, and this checkpoint is a folder. Remove it or choose another path.")
     folder.make_folder()
     try:
         with head.lock() as exclusive:
-            current = Attempt(head, named_by)
+            current = Attempt(head, named_by, base)
             try:
-                current.begin(exclusive, empty=before is None)
+                if exclusive or (before and head.guard):
+                    current.sweep()
                 yield current
             except BaseException:
                 current.abandon()

@@ -1,13 +1,23 @@
-"""Keeping a run to one trainer."""
+"""Keeping a run to one trainer.
+
+Where the store has locks, a second trainer is refused. Elsewhere a live trainer cannot be told from a killed one, so
+the newest takes over: it writes a token of its own into the run, and the older one finds that before its next commit.
+"""
 
 from __future__ import annotations
 
+import os
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Self
 
-from ..errors import ConflictError
-from ..stores import Place
+from ..errors import CheckpointError, ConflictError, NotFoundError
+from ..stores import Info, Place
+
+#: Holds the owner's token, or nothing if the last owner has let go.
+OWNER = ".tensorkeep-trainer"
+_TRIES = 5
 
 
 class Ownership:
@@ -17,18 +27,51 @@ class Ownership:
     """
 
     def __init__(self, run: Place, take_over: bool = True) -> None:
-        stack = ExitStack()
+        stack, run.guard = ExitStack(), None
+        self.release = weakref.finalize(self, stack.close)
         try:
-            stack.enter_context((run / "trainer").lock(wait=False))
+            locked = stack.enter_context((run / "trainer").lock(wait=False))
         except ConflictError:
             raise ConflictError(f"Another trainer is using {run}. Stop it, or choose another folder.") from None
-        self.release = weakref.finalize(self, stack.close)
+        if not locked:
+            owner, token = run / OWNER, os.urandom(16).hex().encode()
+            stack.callback(_let_go, owner, _claim(owner, token, take_over), os.getpid())
+            run.guard = partial(_check, owner, token)
+        self._guard = run.guard
 
     def check(self) -> None:
         """Raise `ConflictError` if a newer trainer has taken the run over. Called around each commit."""
+        if self._guard:
+            self._guard()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+def _claim(owner: Place, token: bytes, take_over: bool) -> Info | None:
+    for _ in range(_TRIES):
+        found = owner.info()
+        if found and found.size and not take_over:
+            raise ConflictError(
+                f"A trainer is using {owner.parent}, or was killed there. Stop it, or if it is gone, remove {owner}."
+            )
+        with suppress(ConflictError):
+            return owner.swap(token, found)
+    raise ConflictError(f"Several trainers are starting in {owner.parent}. Give each its own folder.")
+
+
+def _check(owner: Place, token: bytes) -> None:
+    with suppress(NotFoundError):
+        if owner.read() == token:
+            return
+    raise ConflictError(f"A newer trainer has taken over {owner.parent}. Stop this one, or give it another folder.")
+
+
+def _let_go(owner: Place, claim: Info | None, process: int) -> None:
+    # The file is emptied and not removed, because only a write can be made to depend on its still being ours.
+    if os.getpid() == process:
+        with suppress(CheckpointError):
+            owner.swap(b"", claim)

@@ -12,8 +12,9 @@ from typing import cast
 from ..errors import UsageError
 from .base import File, Info, Place, Writer
 from .local import LocalPlace
+from .recall import remembering
 
-__all__ = ["File", "Info", "Place", "Writer", "locate"]
+__all__ = ["File", "Info", "Place", "Writer", "locate", "remembering"]
 
 _Locator = Callable[[str], Place]
 

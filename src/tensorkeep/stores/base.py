@@ -107,7 +107,7 @@ class Place(ABC):
     #: Whether `swap` is one atomic step, which lets writers share a place without a lock.
     can_swap = False
     #: Stands in for a lock on an object store. It is called just before a write takes effect, and raises to stop it.
-    #: Places that are reached from this one share it.
+    #: The object store's places that are then reached from this one share it.
     guard: Callable[[], None] | None = None
 
     @property

@@ -84,10 +84,12 @@ class Client:
     def _version(self, meta: dict[str, Any]) -> Version:
         return Version(meta["e_tag"], meta["version"] if self.kind == "GCSStore" else None)
 
+    def _info(self, meta: dict[str, Any]) -> Info:
+        return Info(False, meta["size"], meta["last_modified"].timestamp(), self._version(meta))
+
     def get(self, key: str, **options: Any) -> Reply:
         result = self._ask(key, "read", lambda store, path: store.get(path, options=options))
-        meta, attributes = result.meta, result.attributes
-        info = Info(False, meta["size"], meta["last_modified"].timestamp(), self._version(meta))
+        info, attributes = self._info(result.meta), result.attributes
 
         def body() -> Iterator[memoryview]:
             stream = result.stream(512 << 10)  # small enough to be copied on while in the CPU's cache
@@ -101,28 +103,31 @@ class Client:
             return self.get(key, head=True)
         return None
 
-    def _list(self, key: str, request: Callable[[Any, str], list[str]]) -> list[str]:
+    def _list(self, key: str, request: Callable[[Any, str], dict[str, Info]]) -> dict[str, Info]:
         prefix = key and key + "/"
         try:
-            paths = _persist(lambda: self._ask(key, "list", request))
+            found = _persist(lambda: self._ask(key, "list", request))
         except NotFoundError:
-            return []
+            return {}
         # Consoles mark a folder with an empty object of the folder's own name.
-        return sorted({path.removeprefix(prefix) for path in paths if path.startswith(prefix)})
+        return {path.removeprefix(prefix): found[path] for path in sorted(found) if path.startswith(prefix)}
 
-    def children(self, key: str) -> list[str]:
-        def request(store: Any, path: str) -> list[str]:
+    def children(self, key: str) -> dict[str, Info]:
+        def request(store: Any, path: str) -> dict[str, Info]:
             found = store.list_with_delimiter(path)
-            return [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
+            files = {meta["path"]: self._info(meta) for meta in found["objects"]}
+            # Azure's hierarchical accounts, and some tools, keep an empty object for each folder.
+            folders = [name for name in found["common_prefixes"] if name not in files or not files[name].size]
+            return files | {name: Info(True, 0, 0.0, self.url(name)) for name in folders}
 
         return self._list(key, request)
 
-    def descendants(self, key: str, *, all: bool = True) -> list[str]:
-        """The relative paths of the objects below a key, or only of the first few."""
+    def descendants(self, key: str, *, all: bool = True) -> dict[str, Info]:
+        """The objects below a key by their relative paths, or only the first few."""
 
-        def request(store: Any, path: str) -> list[str]:
+        def request(store: Any, path: str) -> dict[str, Info]:
             stream = store.list(path, chunk_size=2)
-            return [meta["path"] for meta in (stream.collect() if all else next(stream, []))]
+            return {meta["path"]: self._info(meta) for meta in (stream.collect() if all else next(stream, []))}
 
         return self._list(key, request)
 

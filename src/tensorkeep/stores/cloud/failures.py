@@ -69,8 +69,10 @@ def _translate(where: object, doing: str, kind: str, text: str) -> CheckpointErr
         return RangeError(failed)
     if "RangeNotSupported" in text or "NotPartial" in text:
         return NoRangesError(f"Could not {doing} {where}: the server does not send ranges. Download the file.")
-    if "Could not parse path" in text or kind in ("InvalidPathError", "UnicodeEncodeError"):
-        return UsageError(f"Could not {doing} {str(where)!r}: an object's name is not valid. Rename it.")
+    if (kind == "ValueError" and "Could not parse path" in text) or kind == "UnicodeEncodeError":
+        return UsageError(f"{str(where)!r} is not a valid name for an object. Choose another.")
+    if kind == "InvalidPathError":
+        return StorageError(f"Could not {doing} {where}: a name in it has '//' or a control character. Rename that.")
     if status == 501 or kind == "NotImplementedError":
         return StorageError(f"{failed} The store must support conditional writes; upgrade it.", errno.ENOSYS)
     if kind == "PanicException" or doing == "connect to" or 300 <= status < 500:

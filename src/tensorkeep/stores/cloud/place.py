@@ -6,11 +6,13 @@ import copy
 import errno
 import posixpath
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from typing import NoReturn, Self
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, Self
 
 from ...errors import AccessError, ConflictError, NotFoundError, StorageError, UsageError
+from .. import recall
 from ..base import File, Info, Place, Writer
 from .client import Client, Version
 from .reader import RemoteFile
@@ -19,6 +21,16 @@ from .writer import Upload
 
 #: The largest object that S3 copies in one request.
 _LARGEST_COPY = 5 << 30
+
+
+class _Look(NamedTuple):
+    file: Info | None
+    below: dict[str, Info] | StorageError
+
+    def names(self) -> list[str]:
+        if isinstance(self.below, StorageError):
+            raise self.below
+        return list(self.below)
 
 
 class RemotePlace(Place):
@@ -74,27 +86,42 @@ class ReadOnlyPlace(RemotePlace):
 class ObjectPlace(RemotePlace):
     can_swap = True
 
-    def info(self) -> Info | None:
-        def is_folder() -> bool | StorageError | UsageError:
+    def _head(self) -> Info | None:
+        reply = self.client.head(self.path) if self.path else None
+        return reply.info if reply else None
+
+    def _look(self, list_below: Callable[[str], dict[str, Info]]) -> _Look:
+        """A key may be a file or a folder, so both are asked at once."""
+
+        def below() -> dict[str, Info] | StorageError:
             try:
-                return bool(self.client.descendants(self.path, all=False))
-            except (StorageError, UsageError) as error:  # an object may be readable where listing is forbidden
+                return list_below(self.path)
+            except UsageError:  # nothing can be under a name that is not valid
+                return {}
+            except StorageError as error:  # an object may be readable where listing is forbidden
                 return error
 
-        def as_file() -> Info | None:
-            reply = self.client.head(self.path) if self.path else None
-            return reply.info if reply else None
+        questions: list[Callable[[], Any]] = [self._head, below]
+        return _Look(*each(lambda ask: ask(), questions))
 
-        file, folder = each(lambda ask: ask(), [as_file, is_folder])
-        # Azure's hierarchical accounts, and some tools, keep an empty object for each folder.
-        if isinstance(file, Info) and (file.size or folder is not True):
-            return file
-        if isinstance(folder, StorageError):
-            raise folder
-        return self._as_folder() if folder is True else None
+    def _look_once(self) -> _Look:
+        return recall.once(("look", self.key), lambda: self._look(self.client.children))
+
+    def info(self) -> Info | None:
+        beside = recall.known(("look", self.parent.key)) if self.path else None
+        if beside and isinstance(beside.below, dict):
+            listed: Info | None = beside.below.get(self.name)
+            if listed is None or listed.is_folder:
+                return listed and self._as_folder()
+            # Only S3 spells a version in a listing as it does elsewhere.
+            return listed if self.client.kind == "S3Store" else recall.once(("head", self.key), self._head)
+        look = self._look_once() if recall.is_remembering() else self._look(partial(self.client.descendants, all=False))
+        if look.file and (look.file.size or not look.below or isinstance(look.below, StorageError)):
+            return look.file
+        return self._as_folder() if look.names() else None
 
     def names(self) -> list[str]:
-        return self.client.children(self.path)
+        return self._look_once().names() if recall.is_remembering() else list(self.client.children(self.path))
 
     def _key(self) -> str:
         if not self.path:
@@ -118,8 +145,8 @@ class ObjectPlace(RemotePlace):
         return Info(False, len(data), time.time(), self.client.put(self._key(), data, mode))
 
     def _size(self) -> int:
-        if reply := self.client.head(self.path):
-            return reply.info.size
+        if found := self._head():
+            return found.size
         raise NotFoundError(f"{self} does not exist. Check the path.", errno.ENOENT)
 
     def link(self, source: Place) -> None:

@@ -15,6 +15,7 @@ from typing import IO
 import numpy as np
 
 from ...errors import ConflictError, NotFoundError
+from .. import recall
 from ..base import File, Info, Place
 from .client import TRIES, Client
 from .failures import NoRangesError, RangeError, TransportError, reporting
@@ -90,7 +91,7 @@ class RemoteFile(File):
         self._spool: IO[bytes] | None = None
         self._spooling = threading.Lock()
         if size is None:  # the reply to a first read says how long the file is
-            first = self._fetch_new(0, _LEAST)
+            first, self._info = recall.once(("start", place.key), lambda: (self._fetch_new(0, _LEAST), self._info))
             assert self._info is not None
             size = self._info.size
             with _cache.lock:
@@ -103,6 +104,7 @@ class RemoteFile(File):
             raise self._replaced()
 
     def _replaced(self) -> ConflictError:
+        recall.forget()
         return ConflictError(f"{self.place} was replaced or removed while it was being read. Try again.")
 
     def _fetch(self, offset: int, out: memoryview) -> int:
@@ -132,6 +134,7 @@ class RemoteFile(File):
                 self._download()
             except NotFoundError:
                 if self._info is None:
+                    recall.forget()
                     raise
                 raise self._replaced() from None
         with self._spooling:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import itertools
 import os
 import re
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any, Self
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from ...errors import AccessError, NotFoundError, UsageError
+from .. import recall
 from ..base import Info, Place
 from .client import Client, Reply
 from .failures import NoRangesError, RangeError
@@ -62,6 +64,9 @@ class WebPlace(ReadOnlyPlace):
         return super().__truediv__(quote(os.fsencode(name)))
 
     def info(self) -> Info | None:
+        return recall.once(("info", self.key), self._info)
+
+    def _info(self) -> Info | None:
         try:
             reply = self.client.head(self.path)
         except AccessError:
@@ -81,7 +86,8 @@ class WebPlace(ReadOnlyPlace):
                 return self.client.head((self / name).path) is not None
             return False
 
-        return [name for name, found in zip(_LANDMARKS, each(is_there, _LANDMARKS)) if found]
+        found = recall.once(("names", self.key), lambda: each(is_there, _LANDMARKS))
+        return list(itertools.compress(_LANDMARKS, found))
 
 
 @functools.lru_cache(64)
