@@ -26,7 +26,8 @@ PARALLEL = 16
 _EXTENSION = "obstore._obstore"
 
 _loading = threading.Lock()
-_inherited = False
+#: Whether obstore may have been started in a parent. If others loaded it first, there is no telling.
+_inherited = hasattr(os, "fork") and _EXTENSION in sys.modules
 
 
 def _after_fork() -> None:
