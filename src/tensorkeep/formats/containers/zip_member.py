@@ -82,7 +82,7 @@ class Member(File):
     def read_into(self, offset: int, out: memoryview) -> None:
         self.require(offset, len(out))
         if self._inflater:
-            with parsing(self.place, f"its member {self.name!r}", zlib_ng.error):
+            with parsing(self.place, f"its member {self.name!r}", zlib_ng.error):  # type: ignore[arg-type]
                 self._inflater.read_into(self, offset, out)
         elif len(out) <= _SMALL:
             out[:] = self.file.read(self.start + offset, len(out))
