@@ -33,6 +33,7 @@ DEFAULT_CHUNK = 1_000_000
 Record: TypeAlias = tuple[bytes, int, Iterable[Bytes]]
 
 _FLOAT32, _BFLOAT16 = dtypes.parse("float32"), dtypes.parse("bfloat16")
+_IN_FIELDS, _IN_BFLOAT16 = integer(15, 0), integer(15, schema.BFLOAT16_FORMAT)
 _HELD = [dtypes.name(dtype) for dtype in schema.CODES if dtype != STRING]
 
 
@@ -140,8 +141,13 @@ class Plan:
         else:
             size, parts = _payload(chunk, self.where)
             shape = (1,) if note.type == schema.COUNTER else tensor.shape
-            head, tail = _frame(tensor.dtype, shape, begin, end, size, tensor.origin.device, halved)
-            after = b"\x3a" + inner + tail
+            head, opening, tail = _frame(tensor.dtype, shape, begin, end, size, tensor.origin.device, halved)
+            tail = b"\x3a" + inner + tail
+            # Fields go in the order of their numbers, as protobuf would write them.
+            if halved and size:
+                head, after = head + tail + opening, _IN_BFLOAT16
+            else:
+                head, after = head + opening, tail + _IN_FIELDS
             before += header(3, len(head) + size + len(after)) + head
             if note.content:
                 after += delimited(4, note.content.encode("latin-1"))
@@ -217,18 +223,19 @@ def _type_field(kind: str) -> bytes:
 @functools.lru_cache(maxsize=1024)
 def _frame(
     dtype: DType, shape: Shape, begin: int, end: int, size: int, device: str, halved: bool
-) -> tuple[bytes, bytes]:
-    """The fields of a TensorProto before its `size` bytes of values, and those after its name."""
+) -> tuple[bytes, bytes, bytes]:
+    """A TensorProto's shape and type, what precedes its `size` bytes of values, and its device and segment."""
     code = schema.CODES[_FLOAT32 if halved else STRING if is_text(dtype) else dtype]
     stored = schema.TYPES[code]
     head = b"".join(integer(1, length) for length in shape) + integer(2, code)
+    opening = b""
     if size and stored.dtype != STRING:
         # A varint for each narrow element, Caffe2's default, is larger and many times slower than `byte_data`.
-        head += header(schema.RAW_DATA if halved else schema.BYTE_DATA if dtype.itemsize <= 2 else stored.number, size)
+        number = schema.RAW_DATA if halved else schema.BYTE_DATA if dtype.itemsize <= 2 else stored.number
+        opening = header(number, size)
     cuda = re.fullmatch(r"cuda(?::(\d+))?", device)
     tail = delimited(8, integer(1, schema.CUDA) + integer(2, int(cuda[1] or 0)) if cuda else integer(1, 0))
-    tail += delimited(11, integer(1, begin) + integer(2, end))
-    return head, tail + integer(15, schema.BFLOAT16_FORMAT if halved and size else 0)
+    return head, opening, tail + delimited(11, integer(1, begin) + integer(2, end))
 
 
 def _quantized(values: Array, chunk: Chunk) -> bytes:

@@ -24,7 +24,7 @@ from . import schema
 from .schema import protos
 
 #: The most elements that a net's `ConstantFill` operators, which take no room in the file, may make in all.
-MAX_CONSTANT = 1 << 31
+MAX_CONSTANT = 1 << 28
 
 _OPERATOR, _NET_DEVICE, _ARGUMENT = 2, 5, 5
 _NAME, _BYTES, _FLOATS, _INTS, _STRINGS = 1, 4, 5, 6, 7
@@ -99,7 +99,7 @@ class _Operator:
         if self.type != "ConstantFill":
             return self._given(dtype, shape, name)
         given = self.argument(b"value")
-        value = np.array([given.s], STRING) if dtype == STRING else np.array([given.f or given.i]).astype(dtype)
+        value = np.array([given.s], STRING) if dtype == STRING else np.array([given.i or given.f]).astype(dtype)
         return lazy.ComputedTensor(dtype, shape, lambda start, count: value)
 
     def _given(self, dtype: DType, shape: Shape, name: str) -> Tensor:

@@ -81,6 +81,23 @@ def raw(span: Span, dtype: DType, shape: Shape, name: str) -> Tensor:
     return transfer.StoredTensor(dtype, shape, span.size, span.file, span.start, name)
 
 
+def _decode_narrow(data: bytes, dtype: DType) -> Array:
+    """`varint.decode_array` for 16 bits or fewer, several times sooner: decode at every byte, then pick the starts."""
+    stored = np.frombuffer(b"\0" + data + b"\0\0", np.uint8)
+    wide, more = stored.astype(np.uint16) & 127, stored > 127
+    values = wide[3:] << 7
+    values *= more[2:-1]
+    values |= wide[2:-1]
+    values <<= 7
+    values *= more[1:-2]
+    values |= wide[1:-2]
+    return _from_bits(values.take(np.flatnonzero(~more[:-3])), dtype)
+
+
+def _from_bits(values: Array, dtype: DType) -> Array:
+    return values.astype(bool if dtype.kind == "b" else f"u{dtype.itemsize}", copy=False).view(dtype)
+
+
 class Varints(Tensor):
     """Varints that fill the span, each holding an element's bits. With `tag`, that varint precedes each."""
 
@@ -120,7 +137,7 @@ class Varints(Tensor):
             index, at = self._seek(first)
             done = 0
             for data in self._runs(at):
-                values = varint.decode_array(data, self.dtype)
+                values = (_decode_narrow if self.dtype.itemsize <= 2 else varint.decode_array)(data, self.dtype)
                 skip = max(0, first - index)
                 wanted = values[skip : last - index]
                 if self.tag is not None:
@@ -154,9 +171,11 @@ def parsed(schema: Schema, message: str, field: str, span: Span, dtype: DType, s
             values = values.view(dtype) if dtype.kind == "c" and len(values) % 2 == 0 else values.astype(dtype)
         else:
             values = np.array(stored, np.uint64 if declared.type == declared.TYPE_UINT64 else np.int64)
-            values = values.astype(bool if dtype.kind == "b" else f"u{dtype.itemsize}").view(dtype)
+            values = _from_bits(values, dtype)
         if len(values) != math.prod(shape) or (dtype.kind == "c" and len(stored) % 2):
             raise miscounted(span.file, name, shape)
         return values
 
+    if not math.prod(shape):  # it will never be read
+        decode()
     return DecodedTensor(dtype, shape, decode)

@@ -87,7 +87,8 @@ class Collector:
         if field.value > repeated.SMALL:
             return True
         node = protos.parse("NodeProto", self.walker.read(field.start, field.stop), self.source)
-        return node.op_type == b"Constant" or any(len(attribute.ListFields()) > 1 for attribute in node.attribute)
+        present = (declared.number for attribute in node.attribute for declared, _ in attribute.ListFields())
+        return node.op_type == b"Constant" or not _HOLDERS.isdisjoint(present)
 
     def _node(self, field: Field, prefix: str, depth: int) -> None:
         node, attributes = self._split("NodeProto", field, {_ATTRIBUTE})
