@@ -22,6 +22,7 @@ def file_of(data):
 
 def test_crc32c_matches_the_standard_check_value_and_continues():
     assert crc32c.update(b"123456789") == crc32c.update(bytearray(b"6789"), crc32c.update(b"12345")) == 0xE3069283
+    assert crc32c.rewind(b"6789", 0xE3069283) == crc32c.update(b"12345")
     assert crc32c.mask(0) == 0xA282EAD8
     assert crc32c.unmask(crc32c.mask(0xE3069283)) == 0xE3069283
 
@@ -32,7 +33,7 @@ def test_packed_varints_agree_with_protobuf_at_every_length(dtype):
     bits = np.frombuffer(rng.bytes(70_000 * dtype.itemsize), dtype)
     mixed = bits >> rng.integers(0, 8 * dtype.itemsize, len(bits)).astype(dtype)
     edges = np.array([(1 << bit) - less for bit in range(64) for less in (0, 1)], np.uint64).astype(dtype)
-    for values in (mixed, mixed[:0], *(edges[:count] for count in range(1, len(edges) + 1, 3))):
+    for values in (mixed, mixed[:0], *(edges[:count].repeat(count % 2 * 70 + 1) for count in range(1, len(edges) + 1))):
         field = "signed" if dtype.kind == "i" else "unsigned"
         packed = varint.encode_array(values)
         expected = PROTOS.Lists(**{field: values.tolist()}).SerializeToString()

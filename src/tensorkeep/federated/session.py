@@ -84,10 +84,8 @@ class Session:
                 return b""
             with self._scratch() as path:
                 self._run(op.saver_def.save_tensor_name, {op.saver_def.filename_tensor_name: path})
-                if not self._tf.io.gfile.exists(path):
-                    cause = "The saver did not write one file. Build it with write_version=V1 and sharded=False."
-                    raise SessionError(cause, "NOT_FOUND")
-                with self._running("Reading the saver's file"), self._tf.io.gfile.GFile(path, "rb") as file:
+                doing = "Reading the saver's one file (build it with write_version=V1 and sharded=False)"
+                with self._running(doing), self._tf.io.gfile.GFile(path, "rb") as file:
                     return bytes(file.read())
 
     def restore_state(self, op: CheckpointOp, state: bytes | bytearray | memoryview | Mapping[str, Any]) -> None:
@@ -180,11 +178,11 @@ class Session:
             with reporting(self._tmp_dir, "write"), tempfile.TemporaryDirectory(dir=self._tmp_dir) as folder:
                 yield os.path.join(folder, "state.ckp")
             return
-        files, path = self._tf.io.gfile, f"ram://tensorkeep-{uuid.uuid4().hex}"
+        files, path = self._tf.io.gfile, f"ram://tensorkeep/{uuid.uuid4().hex}"
         try:
             yield path
         finally:
-            for name in files.glob(path + "*"):
+            for name in files.glob([f"{path}*/*", f"{path}*"]):
                 files.remove(name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 from collections.abc import Collection, Iterator
@@ -88,6 +89,7 @@ def integer(number: int, value: int) -> bytes:
     return varint.encode(number << 3) + varint.encode(value)
 
 
+@functools.lru_cache(maxsize=4096)
 def header(number: int, size: int) -> bytes:
     """What precedes `size` bytes of a string, a message or a packed list, so that they can be streamed."""
     return varint.encode(number << 3 | BYTES) + varint.encode(size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -124,8 +125,9 @@ def _entries(data: bytes) -> list[tuple[bytes, bytes]]:
 
 def _shared(a: bytes, b: bytes) -> int:
     """The length of the common prefix."""
-    length = min(len(a), len(b))
-    return length - ((int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])).bit_length() + 7) // 8
+    if len(a) != len(b):
+        a, b = a[: len(b)], b[: len(a)]
+    return len(a) - ((int.from_bytes(a) ^ int.from_bytes(b)).bit_length() + 7) // 8
 
 
 def _separator(last: bytes, following: bytes | None) -> bytes:
@@ -136,9 +138,14 @@ def _separator(last: bytes, following: bytes | None) -> bytes:
     return last
 
 
+@functools.lru_cache(maxsize=4096)
+def _lengths(*lengths: int) -> bytes:
+    return b"".join(map(varint.encode, lengths))
+
+
 class _Block:
     def __init__(self, restart_every: int) -> None:
-        self.data = bytearray()
+        self.data, self.ending_size = bytearray(), 8
         self._restart_every, self._restarts, self._count, self._key = restart_every, [0], 0, b""
 
     def start_entry(self, key: bytes, size: int) -> None:
@@ -147,11 +154,9 @@ class _Block:
             shared = _shared(self._key, key)
         elif self._count:
             self._restarts.append(len(self.data))
-        self.data += varint.encode(shared) + varint.encode(len(key) - shared) + varint.encode(size) + key[shared:]
+            self.ending_size += 4
+        self.data += _lengths(shared, len(key) - shared, size) + key[shared:]
         self._count, self._key = self._count + 1, key
-
-    def size(self) -> int:
-        return len(self.data) + 4 * len(self._restarts) + 4
 
     def ending(self) -> bytes:
         return struct.pack(f"<{len(self._restarts) + 1}I", *self._restarts, len(self._restarts))
@@ -194,7 +199,7 @@ class TableWriter:
             return
         for part in parts:
             block.data += part
-        if block.size() >= self._block_size:
+        if len(block.data) + block.ending_size >= self._block_size:
             self._close_block()
 
     def finish(self) -> int:

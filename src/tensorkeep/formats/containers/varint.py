@@ -14,6 +14,8 @@ _BITS = (1 << 64) - 1
 _ONE_BYTE = [bytes([value]) for value in range(128)]
 # Arrays are worked on in runs that stay in the CPU's cache.
 _RUN = 1 << 16
+# Up to this many cost less one by one than NumPy's calls do.
+_FEW = 64
 
 
 def encode(value: int) -> bytes:
@@ -101,7 +103,7 @@ def _decode_run(run: Array, itemsize: int) -> Array:
     starts = np.flatnonzero(padded[: len(run)] < 128)
     width = 4 if itemsize <= 2 else 8
     # Take a whole word at each start, and clear what lies past the first byte without a high bit.
-    words = np.ndarray(len(run), f"<u{width}", padded, 1, (1,))[starts]
+    words = np.ndarray(len(run), f"<u{width}", padded, 1, (1,)).take(starts)
     ends = ~words & _every(128, 1, width)
     words &= (ends ^ (ends - 1)) & _every(127, 1, width)
     for lower, gap in _steps(width):
@@ -136,6 +138,8 @@ def encoded_size(values: Array) -> int:
 
 def encode_array(values: Array) -> bytes:
     """A 1-D array as packed varints. What is not an integer is taken as its bits (float16, bool)."""
+    if len(values) <= _FEW:
+        return b"".join(map(encode, _unsigned(values).tolist()))
     return b"".join([_encode_run(_unsigned(values[at : at + _RUN])).data for at in range(0, len(values), _RUN)])
 
 

@@ -13,6 +13,7 @@ from ...transfer.stored import check_shape
 from ..attempt import single_file
 from ..containers import protobuf, varint
 from ..containers.protobuf import Walker
+from ..fitting import byte_strings
 from ..source import Source
 from . import protos, strings, writable
 from .graph import from_content
@@ -80,7 +81,7 @@ def write(checkpoint: Checkpoint, place: Place) -> None:
     for name, key, type, tensor in writable.entries(checkpoint, place, "fcp-v1", _TYPES):
         content = None
         if type is protos.STRING:
-            items = strings.encode(tensor, name)
+            items = byte_strings(tensor.read(), place, name)
             content = b"".join([varint.encode_array(strings.lengths_of(items)), *items])
         size = tensor.nbytes if content is None else len(content)
         head = _head(type.id, tensor.shape, size)

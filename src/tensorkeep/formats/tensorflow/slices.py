@@ -23,8 +23,9 @@ class Slice(NamedTuple):
     suffix: bytes
 
     def key(self, name: bytes) -> bytes:
-        escaped = b"\xff\0".join([part.replace(b"\0", b"\0\xff") for part in name.split(b"\xff")])
-        return b"\0%b\0\1%b" % (escaped, self.suffix)
+        if 0 in name or 255 in name:
+            name = b"\xff\0".join([part.replace(b"\0", b"\0\xff") for part in name.split(b"\xff")])
+        return b"\0%b\0\1%b" % (name, self.suffix)
 
 
 def _ordered(value: int) -> bytes:

@@ -10,22 +10,10 @@ import numpy as np
 
 from ... import dtypes
 from ...dtypes import Array
-from ...errors import UnsupportedError, damaged, parsing
+from ...errors import damaged, parsing
 from ...lazy import DecodedTensor
 from ...tensor import Shape, Tensor
 from ..containers import varint
-
-
-def encode(tensor: Tensor, name: str) -> list[bytes]:
-    """The elements, with text as UTF-8."""
-    items = tensor.read().reshape(-1).tolist()
-    kinds = set(map(type, items))
-    try:
-        if kinds == {str}:
-            return list(map(str.encode, items))
-        return items if kinds <= {bytes} else [item.encode() if isinstance(item, str) else item for item in items]
-    except UnicodeEncodeError as error:
-        raise UnsupportedError(f"{name!r} holds text that is not valid Unicode. Encode it to bytes.") from error
 
 
 def lengths_of(items: list[bytes]) -> Array:

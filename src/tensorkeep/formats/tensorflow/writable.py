@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ... import dtypes
 from ...checkpoint import Checkpoint
 from ...dtypes import DType
 from ...errors import UnsupportedError
-from ...tensor import Tensor, from_array
+from ...tensor import Tensor
+from .. import fitting
 from . import protos
-
-_PLAIN = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128, str: object, bytes: object}
 
 
 class Entry(NamedTuple):
@@ -24,39 +22,28 @@ class Entry(NamedTuple):
     tensor: Tensor
 
 
-def refuse(where: object, format: str, name: str, cause: str, remedy: str = "") -> UnsupportedError:
+def refuse(where: object, format: str, name: str, cause: str, remedy: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{where}: {format} cannot hold {name!r}, which {cause}. "
-        f"{remedy + ', or leave' if remedy else 'Leave'} it out with exclude= (--exclude)."
+        f"{where}: {format} cannot hold {name!r}, which {cause}. {remedy}, or leave it out with exclude= (--exclude)."
     )
 
 
-def _scalar(value: Any) -> Tensor | None:
-    if isinstance(value, np.generic):
-        return from_array(np.asarray(value))
-    if type(value) not in _PLAIN or (type(value) is int and not -(1 << 63) <= value < 1 << 63):
-        return None
-    return from_array(np.array(value, _PLAIN[type(value)]))
+@functools.cache
+def _type_for(dtype: DType) -> protos.Type:
+    return protos.STRING if fitting.is_text(dtype) else protos.BY_NAME[dtypes.name(dtype)]
 
 
 def entries(checkpoint: Checkpoint, where: object, format: str, holds: Collection[str]) -> list[Entry]:
-    """Every leaf in order, with numbers and strings as scalars. `holds` names the format's types."""
+    """Every leaf in order. `holds` names the format's types."""
     quantized = checkpoint.metadata.get(protos.QUANTIZED)
-    types: dict[DType, protos.Type] = {}
+    plain = [name for name in holds if name != "string" and name[0] != "q"]
     found = []
-    for name, leaf in checkpoint.leaves.items():
-        tensor = leaf if isinstance(leaf, Tensor) else _scalar(leaf)
-        if tensor is None:
-            raise refuse(where, format, name, f"is a plain {type(leaf).__name__}", "Make it an array")
+    for name, tensor in fitting.tensors_of(checkpoint, where, format, plain).items():
         # The empty name is the header's, and a name that starts with NUL would be taken for a slice.
         if not name or name[0] == "\0":
             raise refuse(where, format, name, "is not a possible name", "Change it with rename= (--rename)")
-        if (kind := types.get(tensor.dtype)) is None:
-            spelling = "string" if tensor.dtype.kind in "OSUT" else dtypes.name(tensor.dtype)
-            if spelling not in holds:
-                raise refuse(where, format, name, f"has the dtype {spelling}", "Cast it (--dtype)")
-            kind = types[tensor.dtype] = protos.BY_NAME[spelling]
-        if isinstance(quantized, dict) and quantized.get(name) == f"q{kind.name}" and quantized[name] in holds:
-            kind = protos.BY_NAME[quantized[name]]
-        found.append(Entry(name, name.encode(), kind, tensor))
+        type = _type_for(tensor.dtype)
+        if isinstance(quantized, dict) and quantized.get(name) == f"q{type.name}" and quantized[name] in holds:
+            type = protos.BY_NAME[quantized[name]]
+        found.append(Entry(name, name.encode(), type, tensor))
     return found

@@ -23,7 +23,8 @@ from ...containers import varint
 from ...containers.crc32c import Bytes
 from ...containers.protobuf import MAX_MESSAGE, delimited, header, integer
 from ...containers.table import TableWriter
-from .. import protos, slices, strings, writable
+from ...fitting import byte_strings
+from .. import protos, slices, writable
 from ..protos import PROTOS
 from ..v2.writer import remove as remove_bundle
 from ..writable import Entry
@@ -44,6 +45,7 @@ _WIDTHS = {
 }
 #: Reading a tensor with more axes aborts TensorFlow.
 _MOST_AXES = 8
+_SMALL = 1 << 14
 #: The most bytes in one slice's list, which has to fit a message along with its name.
 MAX_LIST = MAX_MESSAGE - (1 << 20)
 
@@ -76,7 +78,8 @@ def _plan(type: protos.Type, shape: Shape, limit: int) -> tuple[bytes, list[tupl
     most = limit // _WIDTHS[type.name] if _WIDTHS[type.name] else math.inf
     cuts = [[(0, slices.WHOLE)] for _ in shape]
     for axis, side in enumerate(shape):
-        if (count := int(math.prod(shape[axis:]))) > most and math.prod(shape):
+        count = math.prod(shape[axis:])
+        if count > most and 0 not in shape:
             step = max(1, int(most) // (count // side))
             cuts[axis] = [(start, min(step, side - start)) for start in range(0, side, step)]
     parts = [(slices.of(extents, shape), slices.encode(extents)) for extents in itertools.product(*cuts)]
@@ -95,13 +98,18 @@ def _values(entry: Entry, tensor: Tensor, place: Place) -> tuple[int, Iterable[B
     """The size of a slice's TensorProto, and its bytes."""
     type = entry.type
     if type is protos.STRING:
-        items = strings.encode(tensor, entry.name)
+        items = byte_strings(tensor.read(), place, entry.name)
         if sum(map(len, items)) + 6 * len(items) > MAX_LIST:
             raise writable.refuse(place, "tf-v1", entry.name, "has over 2 GiB of strings", "Use tf-v2")
         data = PROTOS.Tensor(strings=items).SerializeToString()
         return len(data), [data]
     if not tensor.nbytes:
         return 0, []
+    if tensor.nbytes <= _SMALL and tensor.data is not None:
+        progress.advance(tensor.nbytes)
+        packed = tensor.data if type.is_raw else varint.encode_array(np.frombuffer(tensor.data, tensor.dtype))
+        data = header(type.field, len(packed)) + packed
+        return len(data), [data]
     parts: Iterable[Bytes]
     if type.is_raw:
         size, parts = tensor.nbytes, map(_raw, _chunks(tensor))

@@ -154,7 +154,7 @@ class _Small(Tensor):
         data = self.pages[self.file, number][at : at + self.nbytes]
         if crc32c.update(data) != self.crc:
             raise damaged(self.file.place, f"tensor {self.name!r} fails its checksum")
-        out[...] = np.frombuffer(data, self.dtype, len(out), start * self.dtype.itemsize)
+        out[:] = np.frombuffer(data, self.dtype, len(out), start * out.itemsize)
 
 
 def _read_strings(file: File, offset: int, size: int, expected: int, order: str, name: str, count: int) -> Array:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ....checkpoint import Checkpoint
-from ....errors import CheckpointError, NotFoundError, StorageError, UsageError
+from ....errors import CheckpointError, DamagedCheckpointError, NotFoundError, StorageError, UsageError
 from ....stores import Place
 from ....tensor import Shape, raw_bytes
 from ....transfer import Stream
@@ -23,6 +23,7 @@ from ....transfer.workers import batches
 from ...attempt import single_file
 from ...containers import crc32c, protobuf, varint
 from ...containers.table import Table, TableWriter
+from ...fitting import byte_strings
 from ...safetensors.shards import parse_size
 from .. import paths, protos, strings, writable
 from ..writable import Entry
@@ -43,17 +44,19 @@ def write(checkpoint: Checkpoint, place: Place, *, max_shard_size: int | str | N
         files = _named(prefix, len(groups))
         first = _named(prefix, len(groups) + 1) if old == files else files
         records: list[tuple[bytes, bytes]] = []
+        written: list[Place] = []
         try:
             for shard, file in enumerate(first):
                 with Stream(single_file(file)) as out:
-                    records += _write_shard(out, shard, groups[shard] if shard < len(groups) else [])
+                    records += _write_shard(out, shard, groups[shard] if shard < len(groups) else [], prefix)
+                written.append(file)
             _write_index(prefix, len(first), records)
         except BaseException:
             with suppress(CheckpointError):
                 if _data_files(prefix) != first:  # a commit that reported failure may still have happened
-                    _remove(first)
+                    _remove(written)
             raise
-        if found is not None:  # a checkpoint of one file, which readers could take for this one
+        if found is not None and place == prefix:  # it replaces a checkpoint of one file
             prefix.remove()
             prefix.parent.sync()
         _remove(old)
@@ -92,9 +95,7 @@ def _data_files(prefix: Place) -> list[Place]:
     try:
         with paths.index_of(prefix).open() as file:
             return _named(prefix, read_header(Table(file)).num_shards)
-    except CheckpointError as error:
-        if isinstance(error, StorageError) and not isinstance(error, NotFoundError):
-            raise
+    except (NotFoundError, DamagedCheckpointError):
         return []
 
 
@@ -110,18 +111,18 @@ def _describe(type: int, shape: Shape, shard: int) -> bytes:
     return head + protobuf.integer(3, shard) if shard else head
 
 
-def _write_shard(out: Stream, shard: int, entries: Sequence[Entry]) -> list[tuple[bytes, bytes]]:
+def _write_shard(out: Stream, shard: int, entries: Sequence[Entry], where: Place) -> list[tuple[bytes, bytes]]:
     """Returns the key and the BundleEntryProto of each tensor."""
     records, offset = [], 0
     for name, key, type, tensor in entries:
         if type is protos.STRING:
-            crc = _write_strings(out, strings.encode(tensor, name))
+            crc = _write_strings(out, byte_strings(tensor.read(), where, name))
         else:
             crc = out.write_tensor(tensor, crc32c.update)
         size = out.tell() - offset
-        where = (b"\x20" + varint.encode(offset) if offset else b"") + (b"\x28" + varint.encode(size) if size else b"")
+        span = (b"\x20" + varint.encode(offset) if offset else b"") + (b"\x28" + varint.encode(size) if size else b"")
         checksum = b"\x35" + crc32c.mask(crc).to_bytes(4, "little")
-        records.append((key, _describe(type.id, tensor.shape, shard) + where + checksum))
+        records.append((key, _describe(type.id, tensor.shape, shard) + span + checksum))
         offset += size
     return records
 
