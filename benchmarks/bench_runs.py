@@ -1,0 +1,110 @@
+"""What a training loop pays for checkpoints, beside torch.distributed.checkpoint and Orbax."""
+
+import itertools
+import logging
+import statistics
+import sys
+import time
+import warnings
+
+import harness
+import states
+import torch
+import torch.distributed.checkpoint as dcp
+from harness import US
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+import tensorkeep as tk
+
+warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
+
+
+def savers(state):
+    """Each starts a save to a path, and returns the function that waits for it."""
+    import jax
+    import orbax.checkpoint as ocp
+
+    arrays = jax.block_until_ready({name: jax.numpy.array(tensor.numpy()) for name, tensor in state.items()})
+    stager, orbax = BlockingAsyncStager(cache_staged_state_dict=True), ocp.StandardCheckpointer()
+
+    def with_orbax(path):
+        orbax.save(path, arrays)
+        return orbax.wait_until_finished
+
+    def with_dcp(path, **options):
+        return dcp.async_save(state, checkpoint_id=path, no_dist=True, **options).result
+
+    # Pinning the cached copy needs a GPU.
+    if not torch.cuda.is_available():
+        from torch.distributed._state_dict_utils import _create_cpu_state_dict
+
+        stager.state_dict_cache = _create_cpu_state_dict(state)
+    return {
+        US: lambda path: tk.save_async(path, state).result,
+        "DCP, cached stager": lambda path: with_dcp(path, async_stager=stager),
+        "DCP": with_dcp,
+        "Orbax": with_orbax,
+    }
+
+
+def costs(folder):
+    """How long the caller is held, and how much later a fixed amount of training ends."""
+    matrix = torch.randn(512, 512)
+
+    def train(steps):
+        start = time.perf_counter()
+        for _ in range(steps):
+            matrix @ matrix
+        return time.perf_counter() - start
+
+    contenders = savers(states.transformer())
+    steps = int(5 * harness.SCALE * 100 / train(100))  # long enough for the slowest save to end within it
+    held, lost = ({name: [] for name in contenders} for _ in range(2))
+    for _ in range(harness.REPEATS + 1):
+        alone = train(steps)
+        for name, save in contenders.items():
+            start = time.perf_counter()
+            wait = save(folder / "c")
+            held[name].append(time.perf_counter() - start)
+            train(steps)
+            wait()
+            lost[name].append(time.perf_counter() - start - alone)
+            harness.remove(folder / "c")
+    for work, times in (("caller held by a background save", held), ("training time lost per checkpoint", lost)):
+        # The first round is left out: it allocates the staging memory, for DCP's cached stager as for us.
+        harness.report(f"1.6 GB: {work}", {name: statistics.median(each[1:]) for name, each in times.items()})
+
+
+def resident():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * 4096 / 1e6
+
+
+def long_runs(folder):
+    state = {"w": states.noise((16 << 20,))}
+    with tk.Run(folder / "memory", keep_last=2) as run:
+        sizes = []
+        for step in range(200):
+            state["w"][0] = step
+            run.save(step, state).result()
+            sizes.append(resident())
+    growth = sizes[-1] - sizes[20]
+
+    state, numbers = {"w": torch.ones(1000)}, itertools.count(20_000)
+    with tk.Run(folder / "long") as long, tk.Run(folder / "new") as new:
+        for step in range(round(10_000 * harness.SCALE)):
+            long.save(step, state)
+        long.wait()
+        runs = {US: long, "tensorkeep in a new run": new}
+        saves = {name: lambda run=run: run.save(next(numbers), state).result() for name, run in runs.items()}
+        harness.compare("a small save into a run of 10,000 steps", saves, repeats=31)
+    print(f"\nFrom the 20th to the 200th save of 67 MB, resident memory grew by {growth:.1f} MB.")
+
+
+if __name__ == "__main__":
+    harness.heading("Runs")
+    with harness.scratch() as scratch:
+        for part in (costs, long_runs):
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part(scratch)
