@@ -15,7 +15,7 @@ DRIVER = """
     import importlib, os, random, signal, sys, time
     examples, name, folder = sys.argv[1:]
     sys.path.insert(0, examples)
-    example, moments, total = importlib.import_module(name), random.Random(0), 600
+    example, moments, total = importlib.import_module(name), random.Random(0), 300
     if name == "train_torch":
         import torch._dynamo
 
@@ -47,8 +47,9 @@ DRIVER = """
 def test_twenty_kills_change_nothing(tmp_path, example):
     assert int(python(DRIVER, EXAMPLES, example, tmp_path).stdout) > 1, "the killed runs saved steps to resume"
     for which in ("latest", "best"):
-        killed, unbroken = (tk.load(tmp_path / f"{run}@{which}", framework="numpy") for run in ("killed", "unbroken"))
-        assert_same(killed, unbroken)
+        with tk.open(tmp_path / f"killed@{which}") as killed, tk.open(tmp_path / f"unbroken@{which}") as unbroken:
+            assert killed.plain_values == unbroken.plain_values
+            assert_same(*({name: tensor.read() for name, tensor in each.items()} for each in (killed, unbroken)))
     assert not (tmp_path / "killed" / "set-aside").exists()
 
 

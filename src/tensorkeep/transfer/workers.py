@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-#: Enough to keep a fast disk's queue full. With two chunks each, they set the memory budget: 128 MiB.
+#: Enough to keep a fast disk's queue full. With up to three chunks each, they set the memory budget.
 THREADS = 16
 CORES = min(THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 

@@ -131,7 +131,7 @@ class ExpandedFile(File):
             raise damaged(self.place, "a compressed block fails its checksum")
         within = at >= 0 and at + length <= len(out)
         whole = out[at : at + length] if within else memoryview(bytearray(length))
-        with parsing(self.place, "a compressed block", planes.library().ZstdError):
-            planes.decode(frame, whole)
+        with parsing(self.place, "a compressed block", planes.library().ZstdError), buffers.scratch() as work:
+            planes.decode(frame, whole, work)
         if not within:
             out[max(at, 0) : at + length] = whole[max(-at, 0) : len(out) - at]

@@ -15,6 +15,7 @@ from ...errors import need
 # The width of the floats, or 0, and then the stored length of each plane. A plane of its full length is raw.
 _HEAD = struct.Struct("<B3I")
 _SAMPLE = 4096
+_SIGN_AND_MANTISSA = np.uint16(0x807F).view(np.int16)
 _local = threading.local()
 
 
@@ -65,21 +66,21 @@ def encode(data: memoryview, float_width: int) -> list[bytes | memoryview]:
         top, low = halves[:, 3].copy(), halves[:, :3].reshape(-1)
     exponent = (top >> 7).astype(np.uint8)
     rest = top.astype(np.uint8)
-    rest += rest  # drops the exponent's last bit, and makes room for the sign
-    rest |= top.view(np.int16) < 0
+    rest &= 0x7F
+    rest |= (top.view(np.int16) < 0).view(np.uint8) * np.uint8(0x80)
     parts = [_shrunk(plane, entropy) for plane in (exponent, rest, low)]
     return [_HEAD.pack(float_width, *map(len, parts)), *parts]
 
 
-def decode(frame: memoryview, out: memoryview) -> None:
-    """Fill `out`, which has the length of what was encoded."""
+def decode(frame: memoryview, out: memoryview, work: Array) -> None:
+    """Fill `out`, which has the length of what was encoded. `work` is three times as many bytes to spare."""
     width, *lengths = _HEAD.unpack_from(frame)
     count = len(out) // width if width else 0
     planes, at = [], _HEAD.size
     for length, full in zip(lengths, (count, count, len(out) - 2 * count) if width else (len(out),)):
         plane = np.frombuffer(frame[at : at + length], np.uint8)
         if length != full:
-            coded, plane = plane, np.empty(full, np.uint8)
+            coded, plane, work = plane, work[:full], work[full:]
             if _coders()[2].stream_reader(coded).readinto(plane) != full:
                 raise ValueError("a block is shorter than recorded")
         planes.append(plane)
@@ -87,23 +88,15 @@ def decode(frame: memoryview, out: memoryview) -> None:
     if not width:
         np.frombuffer(out, np.uint8)[:] = planes[0]
         return
-    # Sign, exponent and seven bits of mantissa: the exponent above `rest`, rotated right by one.
-    both = planes[0].astype(np.uint16)
-    both <<= 8
-    rest = planes[1].astype(np.uint16)
-    both |= rest
-    both >>= 1
-    rest <<= 15
-    if width == 2:
-        np.bitwise_or(both, rest, out=np.frombuffer(out, np.uint16))
-        return
-    both |= rest
-    low = planes[2].view(np.uint16)
+    exponent, spare = work[: 4 * count].view(np.uint16).reshape(2, count)
+    top = np.frombuffer(out, np.uint16) if width == 2 else spare
+    np.multiply(planes[0], 128, out=exponent, dtype=np.uint16)
+    # Widening as a signed number carries the sign to the top bit.
+    np.bitwise_and(planes[1].view(np.int8), _SIGN_AND_MANTISSA, out=top.view(np.int16))
+    top |= exponent
     if width == 4:
-        words = np.frombuffer(out, np.uint32)
-        words[:] = both
-        words <<= 16
-        words |= low.astype(np.uint32)
-    else:
+        words = np.multiply(top, 1 << 16, out=np.frombuffer(out, np.uint32), dtype=np.uint32)
+        words |= planes[2].view(np.uint16)
+    elif width == 8:
         halves = np.frombuffer(out, np.uint16).reshape(-1, 4)
-        halves[:, 3], halves[:, :3] = both, low.reshape(-1, 3)
+        halves[:, 3], halves[:, :3] = top, planes[2].view(np.uint16).reshape(-1, 3)
