@@ -84,13 +84,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def list(self, query):
         prefix, entries = query.get("prefix", ""), set()
-        for key, (_, parts) in list(objects.items()):
+        for key, (tag, parts) in list(objects.items()):
             name, slash, _ = key.removeprefix(prefix).partition("/")
             if key.startswith(prefix) and slash and query.get("delimiter"):
                 entries.add(f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>")
             elif key.startswith(prefix):
                 about = f"<Size>{sum(map(len, parts))}</Size><LastModified>2024-01-01T00:00:00Z</LastModified>"
-                entries.add(f"<Contents><Key>{key}</Key>{about}</Contents>")
+                entries.add(f"<Contents><Key>{key}</Key><ETag>{tag}</ETag>{about}</Contents>")
         self.reply(200, f"<ListBucketResult>{''.join(sorted(entries))}</ListBucketResult>")
 
 

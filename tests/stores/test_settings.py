@@ -1,13 +1,18 @@
 """Each cloud's usual settings are used, and no secret is ever shown."""
 
 import base64
+import datetime
+import ipaddress
 import json
 import logging
 import math
+import os
+import ssl
 import sys
 from pathlib import Path
 
 import pytest
+from stores.servers import Proxy
 
 import tensorkeep as tk
 from tensorkeep.stores import locate
@@ -108,3 +113,30 @@ def test_azure_takes_a_connection_string(site, monkeypatch, secret):
     assert site.requests[0].startswith("GET /me/box/w.bin")
     assert "sig=hush" in site.requests[0] or site.log[0].headers["Authorization"].startswith("SharedKey me:")
     assert "az://box/w.bin" in shown and "hush" not in shown
+
+
+def test_a_private_certificate_authority_is_trusted_only_when_named(s3, tmp_path, monkeypatch):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day, pem = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1), serialization.Encoding.PEM
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(address, False).sign(key, hashes.SHA256())
+    (tmp_path / "ca").write_bytes(certificate.public_bytes(pem))
+    (tmp_path / "key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "ca", tmp_path / "key")
+    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as server:
+        accept = server.get_request
+        server.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), ("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url.replace("http", "https"))
+        monkeypatch.setenv("TENSORKEEP_RETRIES", "0")
+        assert "certificate is not trusted" in failure(tk.save, s3, {"step": 1})
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca"))
+        tk.save(s3, {"step": 1})
+        assert tk.load(s3) == {"step": 1}

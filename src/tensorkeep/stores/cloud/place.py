@@ -113,8 +113,10 @@ class ObjectPlace(RemotePlace):
             listed: Info | None = beside.below.get(self.name)
             if listed is None or listed.is_folder:
                 return listed and self._as_folder()
-            # Only S3 spells a version in a listing as it does elsewhere.
-            return listed if self.client.kind == "S3Store" else recall.once(("head", self.key), self._head)
+            # Google's listings lack the generation, and some servers' spell the ETag without its quotes.
+            tag = listed.identity.e_tag if isinstance(listed.identity, Version) else None
+            usable = self.client.kind == "S3Store" and tag is not None and tag.startswith('"')
+            return listed if usable else recall.once(("head", self.key), self._head)
         look = self._look_once() if recall.is_remembering() else self._look(partial(self.client.descendants, all=False))
         if look.file and (look.file.size or not look.below or isinstance(look.below, StorageError)):
             return look.file
