@@ -186,6 +186,7 @@ def test_a_variant_is_left_out_with_a_warning(tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_sharded_saver_is_read_after_its_folder_has_moved(tmp_path, version):
     v1, full = tf.compat.v1, np.arange(12, dtype=np.float32).reshape(6, 2)
+    (tmp_path / "old").mkdir()
     with tf.Graph().as_default():
         devices = iter(["/cpu:0", "/cpu:1"] * 99)
         with v1.device(lambda op: next(devices) if op.type == "VarHandleOp" else op.device):
