@@ -74,7 +74,7 @@ def unfinished(place: Place) -> DamagedCheckpointError | None:
 
 def arriving(place: Place) -> str:
     """For a file that is missing: a remark on its unfinished download, if one lies beside it."""
-    for name in place.parent.names():
+    for name in place.parent.names() if place.local_path is not None else ():
         if name.startswith(place.name + ".") and name.endswith(UNFINISHED):
             return f" ({name!r} is an unfinished download of it)"
     return ""

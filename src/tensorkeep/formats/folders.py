@@ -34,20 +34,16 @@ def same_weights(a: str, b: str) -> bool:
 
 
 def named_as_checkpoints(source: Source) -> list[str]:
-    """The files with a checkpoint's extension, without shards, and without a trainer's extras if there is more."""
+    """The files with a checkpoint's extension, without shards and a trainer's extras."""
     visible = [name for name in source.names if not name.startswith(".")]
     names = [name for name in visible if by_extension(name, BUILT_IN)]
     names = names or [name for name in visible if by_extension(name, plugins())]
-    # Weights that have not arrived still count, or the trainer's arguments would be taken for the model.
-    if pending(source) or not all(map(_AUXILIARY.match, names)):
-        names = [name for name in names if not _AUXILIARY.match(name)]
-    names = [name for name in names if not is_shard(name)]
+    names = [name for name in names if not (is_shard(name) or _AUXILIARY.match(name))]
     for index in [name for name in names if name.endswith(_INDEXES)] if len(names) > 1 else ():
         shards = _files_of(source.at(source.place / index))
         names = [name for name in names if name not in shards]
     # As in transformers, a single file goes before an index of the same name.
-    names = [name for name in names if not (name.endswith(".index.json") and name[: -len(".index.json")] in names)]
-    return [] if all(name.startswith("training_args.") for name in names) else names
+    return [name for name in names if not (name.endswith(".index.json") and name[: -len(".index.json")] in names)]
 
 
 def otherwise_named(source: Source) -> list[str]:
