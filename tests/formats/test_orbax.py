@@ -106,6 +106,12 @@ def test_a_manager_opens_at_its_latest_finished_step_with_every_item(tmp_path):
         tk.open(tmp_path)
 
 
+def test_a_json_item_may_hold_a_loss_that_diverged(tmp_path):
+    with ocp.Checkpointer(ocp.JsonCheckpointHandler()) as checkpointer:
+        checkpointer.save(tmp_path / "c", args=ocp.args.JsonSave({"loss": float("inf")}))
+    assert tk.load(tmp_path / "c") == {"loss": float("inf")}
+
+
 def test_a_single_item_is_the_tree_itself(tmp_path):
     options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"], step_prefix="checkpoint")
     with ocp.CheckpointManager(tmp_path, options=options) as manager:
@@ -138,7 +144,6 @@ def test_training_goes_on_from_a_restored_train_state(training):
         assert list(map(bits, jax.tree.leaves(got))) == list(map(bits, jax.tree.leaves(expected)))
 
 
-@pytest.mark.xfail(strict=True, reason="restore replaces an empty named tuple by the None that Orbax stores for it")
 def test_empty_optax_states_keep_their_classes(training):
     saved, restored = training
     assert all(jax.tree.structure(got) == jax.tree.structure(saved) for got in restored)

@@ -62,14 +62,14 @@ def _blame(source: Source, error: CheckpointError) -> CheckpointError | None:
         if str(error).startswith(f"{file.place}:"):
             with suppress(CheckpointError):
                 return downloads.explain(file, error)
-    return None
+    return downloads.blank(source.place, source.head) if source.is_file else None
 
 
 def _candidates(source: Source) -> Iterator[Format]:
     """The likeliest first, since each costs an import."""
     yield from dict.fromkeys([BUILT_IN[0], *by_extension(source.place.name, None if source.is_file else BUILT_IN)])
-    yield from BUILT_IN
-    if not (source.is_folder and any(by_extension(name, BUILT_IN) for name in source.names)):
+    if not folders.holds_only_files_that_stand_alone(source):
+        yield from BUILT_IN
         yield from plugins()
 
 
@@ -144,11 +144,10 @@ def _find_in_folder(source: Source, wanted: Format | None) -> tuple[Format, Sour
     members = [member for member in members if member.is_file]
     if wanted is None and len(members) == 1:
         return _find(members[0], None)
+    found, failed = _sort(members, wanted)
     if not members and not folders.pending(source):
         others = (source.at(source.place / name) for name in folders.otherwise_named(source))
-        found, failed = _sort([member for member in others if member.is_file], wanted)[0], []
-    else:
-        found, failed = _sort(members, wanted)
+        found = _sort([member for member in others if member.is_file], wanted)[0]
     # A clone may hold one framework's weights and only pointers to the others'.
     names = [member.place.name for _, member in found]
     failed = [member for member in failed if not any(folders.same_weights(member.place.name, n) for n in names)]

@@ -20,6 +20,7 @@ _AUXILIARY = re.compile(
 _STANDARD_STEMS = frozenset({"model", "pytorch_model", "tf_model", "flax_model"})
 _TEXT = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".jinja", ".log", ".csv", ".html")
 _MOST_TRIED = 64
+_STAND_ALONE = (".safetensors", ".gguf", ".pt", ".pth", ".keras", ".h5", ".npz", ".msgpack", ".onnx")
 
 
 def is_shard(name: str) -> bool:
@@ -31,6 +32,12 @@ def is_shard(name: str) -> bool:
 def same_weights(a: str, b: str) -> bool:
     stems = {a.partition(".")[0], b.partition(".")[0]}
     return len(stems) == 1 or stems <= _STANDARD_STEMS
+
+
+def holds_only_files_that_stand_alone(source: Source) -> bool:
+    """Whether it is an ordinary model folder, so that no format made of folders need be imported and asked."""
+    names = [name for name in source.names if not (name[0] == "." or name.endswith(_TEXT) or _AUXILIARY.match(name))]
+    return bool(names) and all(name.endswith(_STAND_ALONE) or name.startswith("pytorch_model") for name in names)
 
 
 def named_as_checkpoints(source: Source) -> list[str]:

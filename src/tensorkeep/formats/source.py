@@ -115,8 +115,16 @@ class Source:
         return self.file.read().removeprefix(codecs.BOM_UTF8)
 
     def json(self, schema: Any = Any) -> Any:
+        text = self.side_file()
         with parsing(self, "the JSON", msgspec.DecodeError):
-            return msgspec.json.decode(self.side_file(), type=schema)
+            try:
+                return msgspec.json.decode(text, type=schema)
+            except msgspec.DecodeError:
+                if b"NaN" not in text and b"Infinity" not in text:
+                    raise
+            import json  # which writes those two for a loss that diverged, and so must read them
+
+            return msgspec.convert(json.loads(text), schema)
 
     def dtype_for(self, name: str) -> DType | None:
         """What `dtypes=` says of a tensor: it is one dtype for all, or a mapping from names or globs."""

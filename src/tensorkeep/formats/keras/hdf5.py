@@ -33,6 +33,7 @@ class Hdf5:
 
     def __init__(self, file: File, closers: list[Callable[[], object]]) -> None:
         self.h5py = need("h5py", "keras", f"Reading {file.place}")
+        file.require(0, 96, "the HDF5 superblock")
         self.file = file
         self._seen: dict[int, Tensor | None] = {}
         self._types: dict[bytes, tuple[DType, bool]] = {}

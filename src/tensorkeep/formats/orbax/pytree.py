@@ -19,7 +19,7 @@ from .zarr import ZarrTensor
 
 _JAX = Origin("jax")
 _SEQUENCE = 1
-_EMPTY = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
+_EMPTY: dict[str, type] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
 _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
 
 
