@@ -30,21 +30,26 @@ class Global:
 class Object:
     """A call that was not made, and what was then done to its result. `pairs` alternates keys and values."""
 
-    __slots__ = ("args", "items", "name", "pairs", "state")
+    __slots__ = ("args", "fields", "items", "name", "pairs", "state")
 
     def __init__(self, name: str, args: tuple[Any, ...] = ()) -> None:
         self.name, self.args = name, args
         self.state: Any = None
         self.items: list[Any] | None = None
         self.pairs: list[Any] | None = None
+        self.fields: dict[str, Any] | None = None
 
 
 def fields(raw: Any) -> dict[str, Any]:
     """What a pickled dict, or else an object's state, has under keys that are strings."""
     if type(raw) is not Object:
         return {}
-    pairs = raw.pairs or (raw.state.pairs if type(raw.state) is Object else None) or ()
-    return {key: value for key, value in zip(pairs[::2], pairs[1::2]) if type(key) is str}
+    if raw.pairs is None and type(raw.state) is Object:
+        raw = raw.state
+    if raw.fields is None:  # kept, since any number of objects may share one large dict
+        pairs = raw.pairs or ()
+        raw.fields = {key: value for key, value in zip(pairs[::2], pairs[1::2]) if type(key) is str}
+    return raw.fields  # type: ignore[no-any-return]
 
 
 def _no_references(reference: Any) -> Any:
@@ -127,7 +132,11 @@ def _global(module: Any, name: Any) -> Global:
 def _call(function: Any, args: Any) -> Object:
     if type(args) is not tuple:
         raise ValueError("the arguments of a call are not a tuple")
-    return Object(function.name, args) if type(function) is Global else Object("call", (function, args))
+    if type(function) is not Global:
+        return Object("call", (function, args))
+    if function.name == "copyreg._reconstructor" and type(args[0]) is Global:  # an instance, before protocol 2
+        return Object(args[0].name, () if args[2] is None else args[2] if type(args[2]) is tuple else args[2:])
+    return Object(function.name, args)
 
 
 def _object(target: Any) -> Object:

@@ -113,8 +113,6 @@ class Trees:
     def unknown(self, raw: Object) -> Tree:
         """Arguments and items are named by their positions, and attributes by their names."""
         name, args = raw.name, raw.args
-        if name in ("copyreg._reconstructor", "copyreg.__newobj__") and args and type(args[0]) is Global:
-            name, args = args[0].name, args[1:] if name.endswith("__") else tuple(filter(None, args[2:]))
         positional = [self.node(part) for part in (*args, *(raw.items or ()))]
         named = self.pairs(raw.pairs or [])
         # A class with `__slots__` has a pair for its state.
@@ -133,7 +131,8 @@ class Trees:
     @staticmethod
     def _add(items: dict[Any, Tree], more: dict[Any, Tree]) -> dict[Any, Tree]:
         for key, child in more.items():
-            while key in items and items[key] is not child:  # dicts with attribute access hold each item twice
+            # Dicts with attribute access hold each item twice.
+            while key in items and not (items[key] is child or (type(child) in SCALARS and child == items[key])):
                 key = f"{key}~"
             items[key] = child
         return items

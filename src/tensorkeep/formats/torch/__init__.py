@@ -43,12 +43,17 @@ def read(source: Source) -> Checkpoint:
 
 def _read_file(source: Source) -> Checkpoint:
     if source.head.startswith(zip.MAGIC):
-        return archive.read(source.file)
-    if legacy.is_tar(source.head):
-        return legacy.read_tar(source.file)
-    if legacy.is_stream(source.head):
-        return legacy.read_stream(source.file)
-    raise damaged(source, f"it starts with {source.head[:16]!r}, as no file from torch.save does")
+        checkpoint = archive.read(source.file)
+    elif legacy.is_tar(source.head):
+        checkpoint = legacy.read_tar(source.file)
+    elif legacy.is_stream(source.head):
+        checkpoint = legacy.read_stream(source.file)
+    else:
+        raise damaged(source, f"it starts with {source.head[:16]!r}, as no file from torch.save does")
+    for name, tensor in checkpoint.distinct.items():
+        if hasattr(tensor, "name"):  # for errors, in place of its storage's number
+            tensor.name = name
+    return checkpoint
 
 
 def _read_shards(source: Source) -> Checkpoint:

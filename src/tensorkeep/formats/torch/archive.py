@@ -40,6 +40,9 @@ def read(file: File, start: int = 0, size: int | None = None) -> Checkpoint:
     if not any(member.crc for member in members.values()):  # torch.serialization.set_crc32_options(False)
         for member in members.values():
             member.crc = None
+    for name, member in members.items():
+        if not name.startswith((folder + "data/", folder + "code/")):  # misnamed, `byteorder` would be ignored
+            _ = member.start
     with parsing(file.place, "its pickle"):
         checkpoint = record.read(members, folder) or Checkpoint(_read_tree(members, folder, main))
     checkpoint.audits.append(lambda: transfer.run(Member.verify, list(members.values())))

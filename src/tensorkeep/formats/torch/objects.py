@@ -18,7 +18,7 @@ from ...tree import Tagged, Tree, untagged
 from ..containers import strided
 from ..containers.pickle import Global, Object, fields
 from ..containers.pickle_tree import CYCLE, Maker, Trees
-from .storage import DTYPES, PACKED, Storage
+from .storage import DTYPES, QUANTIZED, Storage
 
 _BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
 SPARSE_PARTS = {
@@ -72,7 +72,7 @@ class TorchTrees(Trees):
             raise ValueError("a tensor has no storage")
         dtype = dtype_of(rest.pop(2)) if raw.name.endswith("3") else storage.dtype
         requires_grad = (rest and rest[0]) if requires_grad is None else requires_grad
-        origin = _origin(storage.device, parameter, bool(requires_grad))
+        origin = _origin(storage.device, parameter, bool(requires_grad) and dtype.kind not in "biu")
         flags = fields(rest[2]) if len(rest) > 2 else {}
         signs = bool(flags.get("conj")), bool(flags.get("neg"))
         return self.view(storage, dtype, offset, integers(shape), integers(strides), origin, signs)
@@ -128,12 +128,13 @@ class TorchTrees(Trees):
     def unknown(self, raw: Object) -> Tree:
         traced = raw.name.startswith("torch.fx.graph_module.reduce_") and raw.args
         state = fields(raw.args[0] if traced else raw.state)
-        if not {"_parameters", "_buffers", "_modules"} <= state.keys():
+        if not all(key in state for key in ("_parameters", "_buffers", "_modules")):
             return super().unknown(raw)
-        hidden = untagged(self.node(state.get("_non_persistent_buffers_set", ())))
+        hidden = set(untagged(self.node(state.get("_non_persistent_buffers_set", ()))))
         own = fields(state["_parameters"]) | {k: v for k, v in fields(state["_buffers"]).items() if k not in hidden}
         children = fields(state["_modules"])
-        if "_packed_params" in state.keys() | children.keys():  # quantized weights are not parameters
+        self.spend(len(fields(state["_buffers"])))
+        if "_packed_params" in state or "_packed_params" in children:  # quantized weights are not parameters
             own |= {key: state[key] for key in ("scale", "zero_point", "_packed_params") if key in state}
         return self.module(own | children)
 
@@ -195,8 +196,8 @@ def _tensor(trees: TorchTrees, raw: Any) -> Tensor:
 
 
 def _quantized(trees: TorchTrees, raw: Object) -> Tree:
-    if type(raw.args[0]) is Storage and raw.args[0].kind in PACKED:
-        return trees.unknown(raw)
+    if type(raw.args[0]) is Storage and raw.args[0].kind not in QUANTIZED:
+        return trees.unknown(raw)  # several values to a byte
     parts = {"values": trees.dense(Object("", raw.args[:4]))}
     parts.update(zip(("scale", "zero_point", "axis"), map(trees.node, raw.args[4][1:])))
     return Tagged("torch.quantized", parts)

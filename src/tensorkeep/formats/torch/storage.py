@@ -27,7 +27,7 @@ CLASSES = {
 }
 #: The quantized classes, each with the integers that it holds.
 QUANTIZED = {"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32"}
-PACKED = ("QUInt4x2", "QUInt2x4")
+_PACKED = ("QUInt4x2", "QUInt2x4")
 DTYPES = frozenset(
     {*CLASSES, "uint16", "uint32", "uint64", "complex32", "float4_e2m1fn_x2"}
     | {f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")}
@@ -39,7 +39,7 @@ _HELD = {
     for cls, name in [
         *zip(CLASSES.values(), CLASSES),
         *QUANTIZED.items(),
-        *((c, "uint8") for c in (*PACKED, "Untyped")),
+        *((c, "uint8") for c in (*_PACKED, "Untyped")),
     ]
 }
 
