@@ -132,6 +132,7 @@ def test_plain_values_become_blobs_and_restore(tmp_path):
         ({"x": np.broadcast_to(np.float32(0), 1 << 30)}, {"chunk_size": 0}, "'x'.*chunk_size="),
         ({"x": np.ones(2)}, {"chunk_size": -1}, "chunk_size"),
         ({"x": np.ones(2)}, {"db_type": "protodb"}, "Choose from"),
+        ({"x": np.ones(2)}, {"db_options": ""}, "no option 'db_options'"),
         ({}, {}, "nothing to save"),
     ],
 )
@@ -294,6 +295,18 @@ def test_a_run_saves_every_few_steps_under_a_name_pattern_and_resumes(kind, tmp_
     assert train(9) == ([7, 8], [f"c_0000{step}.{kind}" for step in (6, 7, 9)])
     assert tk.load(tmp_path / f"c_00006.{kind}")["w"].tolist() == [6, 6]
     assert tk.load(f"{tmp_path}@latest")["w"].tolist() == [9, 9]
+
+
+def test_a_run_takes_the_options_of_save(tmp_path):
+    with tk.Run(tmp_path, format="caffe2", name="c%d", db_type="lmdb", bfloat16=True, strip_prefix="gpu_0/") as run:
+        run.save(1, {"gpu_0/w": np.ones(3, "float32")})
+    with tk.open(tmp_path / "c1", db_type="lmdb") as checkpoint:
+        assert checkpoint["w"].stored_as == ("bfloat16", 6)
+
+
+def test_saving_to_one_path_replaces_the_database(db):
+    tk.save(db, {"v": np.ones(1)})
+    assert keys(db) == ["v#%0"]
 
 
 def test_a_run_continues_from_the_checkpoint_operators_files(tmp_path):
