@@ -10,6 +10,7 @@ from support import assert_same, flip, random_array
 
 import tensorkeep as tk
 from tensorkeep.lazy import ComputedTensor
+from tensorkeep.tools.stats import stats
 
 
 def state():
@@ -135,3 +136,41 @@ def test_the_command_writes_what_the_safetensors_library_reads(cli):
     assert cli("convert", "a", "hf", "--to", "safetensors", "-o", "max_shard_size=24", "--json")["tensors"] == 2
     assert Path("hf/model-00002-of-00002.safetensors").exists()
     assert "does not exist" in cli("convert", "missing", "b", code=2)
+
+
+@pytest.mark.parametrize(
+    ("to", "name"),
+    [
+        ("native", "m"),
+        ("safetensors", "m.safetensors.index.json"),
+        ("torch", "m.pt"),
+        ("numpy", "m.npz"),
+        ("tf-v1", "m.ckp"),
+        ("tf-v2", "m.ckpt"),
+        ("fcp-v1", "m.fcp"),
+        ("tfjs", "m/model.json"),
+        ("caffe2", "m.minidb"),
+        ("caffe2", "m.lmdb"),
+        ("caffe2", "m.leveldb"),
+        ("tensorstream", "m"),
+    ],
+)
+def test_every_tool_works_on_every_writable_format_and_onto_its_own_source(to, name):
+    w = np.linspace(-1, 1, 300_000, dtype=np.float32).reshape(3, -1)
+    tk.save("a", {"w": w, "ids": np.arange(5, dtype=np.int32), "spare": np.ones(2, np.float32)})
+    tk.convert("a", name, to)
+    assert not tk.diff("a", name)
+    tk.convert(name, name, to, exclude="spare")
+    assert [(change.kind, change.name) for change in tk.diff("a", name).changes] == [("removed", "spare")]
+    tk.average([name, "a"], name, to=to, sum=True, exclude="spare")
+    assert_same(tk.load(name, framework="numpy")["w"], 2 * w)
+    assert stats(name)["ids"].max == 8
+
+
+def test_step_picks_what_to_read_and_numbers_what_is_written():
+    for step in (1, 2):
+        tk.save("a", {"w": np.full(2, step, np.float32)}, format="tensorstream", step=step)
+    tk.convert("a", "b", step=1)
+    tk.convert("b", "c", "tensorstream", step=7)
+    tk.convert("a", "d", "tensorstream", step=1)
+    assert tk.load("c", step=7)["w"][0] == tk.load("d", step=1)["w"][0] == 1

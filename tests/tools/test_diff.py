@@ -42,8 +42,8 @@ def test_the_sizes_of_a_change_agree_with_numpy(dtype):
     (change,) = compared({"w": a}, {"w": b}).changes
     a, b = a.astype(complex), b.astype(complex)
     assert change.differing == np.count_nonzero(a != b)
-    assert change.largest == np.abs(b - a).max()
-    assert change.relative == pytest.approx(np.linalg.norm(b - a) / np.linalg.norm(a))
+    assert change.largest == pytest.approx(np.abs(b - a).max())
+    assert change.relative == pytest.approx(np.linalg.norm(b - a) / np.linalg.norm(a), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -107,8 +109,8 @@ def _shares(parts: Sequence[Checkpoint], weights: Iterable[float] | None, sum: b
     for share, part in zip(shares, parts):
         if not 0 < share < math.inf:
             raise UsageError(f"The weight of {part.path} is {share}. It must be positive and finite.")
-    exponent = math.frexp(max(shares))[1]
-    return [math.ldexp(share, -exponent) for share in shares]  # exact, and no product can overflow
+    exponent = math.frexp(max(shares))[1] - 1
+    return [math.ldexp(share, -exponent) for share in shares]  # exact, and huge weights cannot overflow
 
 
 def _check_alike(part: Checkpoint, model: Checkpoint) -> None:
@@ -137,54 +139,68 @@ def _no_mean(name: str, tensor: Tensor, is_quantity: bool) -> MismatchError:
 def _combined(column: list[Any], shares: list[float] | None, wanted: DType | None, name: str) -> Tensor | None:
     if not all(isinstance(leaf, Tensor) and dtypes.is_number(leaf.dtype) for leaf in column):
         return None
-    dtype = _common({tensor.dtype for tensor in column}) if wanted is None else wanted
+    dtype = _common(frozenset(tensor.dtype for tensor in column)) if wanted is None else wanted
     if is_inexact(dtype) or is_inexact(column[0].dtype):
-        return _Mean(column, dtype, shares, name)
+        return _Total(column, dtype, shares, name)
     return _ExactSum(column, dtype, None, name) if shares is None and dtypes.is_integer(dtype) else None
 
 
-def _common(found: set[DType]) -> DType:
+@functools.lru_cache(maxsize=64)
+def _common(found: frozenset[DType]) -> DType:
     choices = (*found, np.dtype(np.float32), np.dtype(np.float64))
     return next(choice for choice in choices if all(dtypes.is_lossless(dtype, choice) for dtype in found))
 
 
-class _Mean(Tensor):
+class _Total(Tensor):
     """Reads a block of one source at a time, so memory depends on neither their size nor their number."""
 
     def __init__(self, column: list[Tensor], dtype: DType, shares: list[float] | None, name: str) -> None:
         super().__init__(dtype, column[0].shape)
         self.column, self.shares, self.origin = column, shares, column[-1].origin
         self.where = f"The {'sum' if shares is None else 'mean'} of tensor {name!r}"
+        self.types = frozenset(tensor.dtype for tensor in column)
 
     def read_flat(self, start: int, out: Array) -> None:
-        step = transfer.BLOCK // max(2, min(tensor.dtype.itemsize for tensor in self.column))
-        for at in range(0, len(out), step):
-            part = out[at : at + step]
-            with np.errstate(all="ignore"):
-                total = self.total((_read(tensor, start + at, len(part)) for tensor in self.column), len(part))
-            casting.store(total, part, self.where)
+        step = transfer.BLOCK // max(2, min(dtype.itemsize for dtype in self.types))
+        stays_in_range = self.shares is not None and self.types == {self.dtype}
+        with np.errstate(all="ignore"):
+            for at in range(0, len(out), step):
+                part = out[at : at + step]
+                total = self.total(_read(tensor, start + at, len(part)) for tensor in self.column)
+                if stays_in_range:
+                    part[...] = total
+                else:
+                    casting.store(total, part, self.where)
 
-    def total(self, blocks: Iterable[Array], count: int) -> Array:
-        is_complex = self.column[0].dtype.kind == "c"
-        is_double = max(tensor.dtype.itemsize for tensor in self.column) >= (16 if is_complex else 8)
-        wide = ((np.float64, np.longdouble), (np.complex128, np.clongdouble))[is_complex][is_double]
-        total: Array = np.full(count, -0.0, wide)  # the zero that keeps a sum of -0.0 negative
-        for number, block in enumerate(blocks):
-            share = 1.0 if self.shares is None else self.shares[number]
-            for at in range(0, count, casting.STRIDE):
-                values = casting.widened(block[at : at + casting.STRIDE])
-                total[at : at + casting.STRIDE] += values if share == 1 else np.multiply(values, share, dtype=wide)
+    def total(self, blocks: Iterator[Array]) -> Array:
+        wide = _wider(self.types)
+        terms = (
+            values if share == 1 else np.multiply(values, share, dtype=wide)
+            for values, share in zip(map(casting.widened, blocks), self.shares or itertools.repeat(1))
+        )
+        total = next(terms).astype(wide, copy=False)
+        for term in terms:
+            total += term
         if self.shares is not None:
-            total /= np.sum(self.shares, dtype=wide)
+            total /= np.add.reduce(self.shares, dtype=wide)
         return total
 
 
-class _ExactSum(_Mean):
+@functools.lru_cache(maxsize=64)
+def _wider(types: frozenset[DType]) -> type[np.inexact[Any]]:
+    width = max(dtype.itemsize for dtype in types)
+    if any(dtype.kind == "c" for dtype in types):
+        return np.complex128 if width < 16 else np.clongdouble
+    return np.float64 if width < 8 else np.longdouble
+
+
+class _ExactSum(_Total):
     """Adds the halves of 64-bit integers apart, so that nothing wraps round unseen."""
 
-    def total(self, blocks: Iterable[Array], count: int) -> Array:
+    def total(self, blocks: Iterator[Array]) -> Array:
         wide = np.dtype(np.uint64 if self.column[0].dtype == np.uint64 else np.int64)
-        high, low = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        high: Any = 0
+        low: Any = 0
         for block in blocks:
             values = block.astype(wide)
             high += (values >> 32).view(np.int64)

@@ -20,7 +20,7 @@ from ..tree import map_tensors, naming
 from .trees import encodings, is_inexact
 
 #: Arithmetic takes this many elements at a time, so that its temporaries stay in the CPU's cache.
-STRIDE = 1 << 16
+STRIDE = 1 << 17
 
 
 def cast(checkpoint: Checkpoint, dtype: Any) -> Checkpoint:
