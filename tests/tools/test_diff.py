@@ -85,6 +85,7 @@ def test_a_tolerance_admits_rounding_and_other_dtypes():
     assert len(compared(old, new).changes) == 3
     assert not compared(old, new, rtol=2**-8)
     assert [change.name for change in compared(old, new, atol=1e-3).changes] == ["w"]
+    assert not compared({"w": w[:0]}, {"w": np.ones(0)}, rtol=1) and compared({"w": w[:0]}, {"w": np.ones(0)})
     assert compared({"w": np.array([np.inf])}, {"w": np.ones(1)}, rtol=1)
     with pytest.raises(tk.UsageError, match="negative"):
         tk.diff("a", "a", rtol=-1)

@@ -25,6 +25,7 @@ class Conversion:
     def __init__(
         self,
         target: StrPath,
+        /,
         to: str | None = None,
         compress: bool = False,
         metadata: Mapping[str, Any] | None = None,

@@ -135,9 +135,11 @@ def _compare(pairs: list[_Pair], tolerance: Tolerance | None) -> list[Change]:
             changes += _compare_values(_Pair(name, plain(old), plain(new)), tolerance, same_value(old, new))
         elif old.shape != new.shape:
             changes.append(Change(name, "reshaped", _shown(old), _shown(new)))
-        elif old.dtype != new.dtype and not (old.size and dtypes.is_number(old.dtype) and dtypes.is_number(new.dtype)):
+        elif old.dtype != new.dtype and not (dtypes.is_number(old.dtype) and dtypes.is_number(new.dtype)):
             changes.append(_changed(pair))
-        elif old.size and old.dtype.itemsize and not known_equal(old, new):
+        elif not (old.size and old.dtype.itemsize):
+            changes += [_changed(pair)] * (old.dtype != new.dtype and not tolerance)
+        elif not known_equal(old, new):
             to_read[id(old), id(new)].append(pair)
     for tied, moved in zip(to_read.values(), movements([tied[0][1:] for tied in to_read.values()], tolerance)):
         _, old, new = tied[0]
