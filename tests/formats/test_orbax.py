@@ -66,6 +66,27 @@ def test_slices_and_streams_cross_chunks(tmp_path, ocdbt, zarr3):
     assert bits(tk.load(tmp_path / "c.safetensors")["w"]) == bits(array)
 
 
+@pytest.mark.parametrize("zstandard", [True, False])
+@pytest.mark.parametrize("axes", [(), ("x",), (None, "y"), ("x", None, "y")])
+def test_large_chunks_read_the_same_with_and_without_zstandard(tmp_path, monkeypatch, zstandard, axes):
+    monkeypatch.setattr("tensorkeep.formats.orbax.frames.is_available", lambda: zstandard)
+    array = random_array((6, 500, 400))
+    with tk.open(save(tmp_path / "c", {"w": sharded(array, *axes) if axes else array})) as checkpoint:
+        assert bits(checkpoint["w"].read()) == bits(array)
+        for count in (None, 30_011):
+            assert bits(np.concatenate(list(checkpoint["w"].chunks(count)))) == bits(array.reshape(-1))
+
+
+def test_a_chunk_of_another_size_than_its_shape_is_damage(tmp_path):
+    description = save(tmp_path / "c", {"w": np.ones(4)}, ocdbt=False) / "w" / ".zarray"
+    for length in (3, 5):
+        description.write_text(
+            json.dumps(json.loads(description.read_text()) | {"shape": [length], "chunks": [length]})
+        )
+        with pytest.raises(tk.DamagedCheckpointError, match="tensor 'w'"):
+            tk.load(tmp_path / "c")
+
+
 def test_an_index_of_several_levels_is_walked(tmp_path):
     tree = {f"layer{at:02}": random_array((at + 1,), seed=at) for at in range(30)}
     plain = save(tmp_path / "c", tree, ocdbt=False)
