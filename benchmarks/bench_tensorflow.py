@@ -69,7 +69,7 @@ def checkpoint_format(format, label, state, folder, cold=False):
             name: lambda code=code: subprocess.run([sys.executable, "-c", code, path, names[0]], check=True)
             for name, code in installed(FIRST_TENSOR).items()
         }
-        compare(f"{format} new process to first tensor", starts, repeats=min(2, REPEATS))
+        compare(f"{format} new process to first tensor", starts, repeats=max(1, REPEATS // 2))
     remove(ours)
     remove(theirs)
 
@@ -114,8 +114,7 @@ def main():
             if tf:
                 graph(label, state, folder / "frozen.pb")
             wire_format(label, state, folder / "update.fcp")
-        for format in ("tf-v2", "tf-v1"):
-            checkpoint_format(format, f"one tensor of {5 * large} MB", arrays(1, 1_250_000 * large, np.float32), folder)
+        checkpoint_format("tf-v2", f"one tensor of {5 * large} MB", arrays(1, 1_250_000 * large, np.float32), folder)
         # Fewer, because the time that TensorFlow takes to restore V1 grows with the square of their number.
         checkpoint_format("tf-v1", f"{small // 40:,} tensors of 1 KB", arrays(small // 40, 256, np.float32), folder)
         checkpoint_format("tf-v1", f"{5 * halves} MB of float16", arrays(halves, 2_500_000, np.float16), folder)

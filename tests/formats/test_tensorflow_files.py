@@ -68,6 +68,13 @@ def test_the_builder_makes_no_file_and_takes_any_framework(monkeypatch):
     assert tk.loads(builder.build())["w"].tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
+@pytest.mark.parametrize("format", ["numpy", "torch", "caffe2"])
+def test_the_builder_serves_the_other_single_file_formats(format):
+    builder = tk.Builder(format)
+    builder.add("w", np.ones(2, np.float32))
+    assert tk.loads(builder.build())["w"].tolist() == [1, 1]
+
+
 def test_a_repeated_name_in_fcp_keeps_the_first_and_an_empty_one_is_damage():
     first, second = (tk.dumps({"w": np.array(value)}, "fcp-v1") for value in (1, 2))
     assert tk.loads(first[:-4] + second[4:])["w"] == 1

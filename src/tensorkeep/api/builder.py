@@ -29,7 +29,7 @@ class Builder:
         self.format, self._options = format, options
         self._tensors: dict[str, Tensor] = {}
         self._accepted: set[tuple[Any, ...]] = set()
-        self.build()  # refuses a format that is not one file, and unknown options
+        dumps({"trial": np.zeros(1, np.float32)}, format, **options)  # refuses a wrong format or option now
 
     def add(self, name: str, array: Any) -> None:
         """Add a copy of any framework's array, or of the array that NumPy makes of a number or a list."""
