@@ -66,7 +66,7 @@ class Disk:
         """Each state that the disk could be in: only synced data, and of the unsynced names none, all or one."""
         durable = self._names(self._inode(self.root), self.folders)
         now = {path.relative_to(self.root): self._inode(path) for path in sorted(self.root.rglob("*"))}
-        changes = [name for name in durable.keys() | now.keys() if durable.get(name) != now.get(name)]
+        changes = [name for name in sorted(durable | now) if durable.get(name) != now.get(name)]
         for names in (durable, now, *(durable | {name: now.get(name)} for name in changes)):
             shutil.rmtree(target, ignore_errors=True)
             target.mkdir()

@@ -47,7 +47,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
+        return trees.tensors(self.tree)
 
     @cached_property
     def plain_values(self) -> dict[str, Any]:

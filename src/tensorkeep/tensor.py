@@ -187,11 +187,32 @@ class ArrayTensor(Tensor):
         self.origin = origin
 
     def read_box(self, box: Box, out: Array) -> None:
-        out[...] = view_of(self.array, box)
+        _assign(out, view_of(self.array, box))
 
     def write_flat(self, start: int, values: Array) -> None:
         for box, part in flat_boxes(self.shape, start, values):
-            view_of(self.array, box)[...] = part
+            _assign(view_of(self.array, box), part)
+
+
+def _assign(target: Array, source: Array) -> None:
+    """`target[...] = source`. NumPy would walk a transpose against the grain, and miss the cache at each element."""
+    along, across = (
+        min((axis for axis in range(array.ndim) if array.shape[axis] > 1), key=lambda axis: abs(array.strides[axis]))
+        if array.size > 1 << 14
+        else 0
+        for array in (target, source)
+    )
+    if along == across or min(target.shape[along], target.shape[across]) < 32 or target.dtype.hasobject:
+        target[...] = source
+        return
+    # A strip is first copied as it lies, into rows of an odd length, which do not compete for cache sets.
+    target, source = (np.moveaxis(array, (along, across), (0, -1)) for array in (target, source))
+    rows = max(64, (1 << 18) // source[0].nbytes)
+    strip = np.empty((rows, *source.shape[1:-1], source.shape[-1] + 17), source.dtype)[..., : source.shape[-1]]
+    for start in range(0, len(source), rows):
+        part = strip[: len(source) - start]
+        part[...] = source[start : start + rows]
+        target[start : start + rows] = part
 
 
 def from_array(array: Array, origin: Origin = NUMPY) -> Tensor:

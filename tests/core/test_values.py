@@ -177,3 +177,13 @@ def test_metadata_keeps_its_types(path):
     assert (info.tensors, info.nbytes) == (1, 16)
     with tk.open(path) as checkpoint:
         assert (checkpoint.metadata, checkpoint.format) == (metadata, info.format)
+
+
+@pytest.mark.parametrize(
+    "item",
+    [1.0, -0.0, float("nan"), 2**70, np.float64(1), np.str_("a"), (1,), {1: 2}, {"$": 1}, b"a", "\udcff"],
+    ids=ascii,
+)
+def test_long_lists_keep_their_types(path, item):
+    tk.save(path, state := [[item] * 200, {str(n): item for n in range(200)}])
+    assert_same(tk.load(path), state)

@@ -11,7 +11,7 @@ import pytest
 from faults import Disk, Killed
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from support import flip
 
 import tensorkeep as tk
@@ -75,18 +75,19 @@ class Training(RuleBasedStateMachine):
             (self.root / "after").rename(self.disk)
         disk.close()
 
-    @precondition(lambda self: len(good := self.good_steps()) > 1 and good[-2] == good[-1] - 1)
     @rule(which=st.integers(0, 3), where=st.integers(1, 100))
     def damage_the_newest(self, which, where):
-        *_, fallback, newest = self.good_steps()
+        *_, fallback, newest = [-9, -9, *self.good_steps()]
+        if fallback != newest - 1:
+            return
         files = sorted((self.run / f"step-{newest:08}").glob("[cd]*"))
         flip(files[which % len(files)], -where)
         self.promised = min(self.promised, fallback)
 
-    @precondition(lambda self: self.good_steps())
     @rule()
     def prune(self):
-        retention.prune(self.run, keep_last=1)
+        if self.good_steps():
+            retention.prune(self.run, keep_last=1)
 
     @invariant()
     def the_promised_step_or_a_later_one_is_there(self):

@@ -73,28 +73,48 @@ def spell(key: Any) -> str:
 
 
 def leaves(tree: Tree) -> dict[str, Any]:
-    """Every leaf by name: its path joined by '/', and '~2', '~3'... where an earlier path spells the same."""
+    """Every leaf by name: its path joined by '/', and '~2', '~3'... where another path spells the same."""
+    return _named(tree, plain=True)
+
+
+def tensors(tree: Tree) -> dict[str, Tensor]:
+    """The tensors of `leaves`, found without naming the plain values, which may be millions."""
+    return _named(tree, plain=False)
+
+
+def _named(tree: Tree, plain: bool) -> dict[str, Any]:
     names: list[str] = []
     values: list[Any] = []
     root = untagged(tree)
-    _collect(root if type(root) is dict else children(tree) or {ROOT_NAME: tree}, "", names, values)
+    _collect(root if type(root) is dict else children(tree) or {ROOT_NAME: tree}, "", plain, names, values)
     found = dict(zip(names, values))
-    return found if len(found) == len(names) else dict(zip(_distinct(names), values))
+    if len(found) < len(names):
+        # Tensors choose first, so that their names do not depend on the plain values.
+        first = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
+        for indices in (first, [*first, *sorted(set(range(len(names))).difference(first))]):
+            for index, name in zip(indices, _distinct([names[index] for index in indices])):
+                names[index] = name
+        found = dict(zip(names, values))
+    return found
 
 
 # No walk over a tree is a closure that calls itself. That would be a reference cycle, which keeps the
 # user's arrays alive, and JAX's from being donated, until the garbage collector next runs.
-def _collect(branch: Mapping[Any, Tree], prefix: str, names: list[str], values: list[Any]) -> None:
+def _collect(branch: Mapping[Any, Tree], prefix: str, plain: bool, names: list[str], values: list[Any]) -> None:
     for key, node in branch.items():
-        name = prefix + (key if type(key) is str and key.isascii() else spell(key))
+        below = None
         if type(node) in _BRANCHES:
-            if below := children(node):
-                _collect(below, name + "/", names, values)
+            if not plain and type(node) is dict and SCALARS.issuperset(map(type, node.values())):
                 continue
-            if isinstance(untagged(node), Tensor):
+            if not (below := children(node)) and isinstance(untagged(node), Tensor):
                 node = untagged(node)
-        names.append(name)
-        values.append(node)
+        if below or plain or isinstance(node, Tensor):
+            name = prefix + (key if type(key) is str and key.isascii() else spell(key))
+            if below:
+                _collect(below, name + "/", plain, names, values)
+            else:
+                names.append(name)
+                values.append(node)
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -108,10 +128,6 @@ def _distinct(names: list[str]) -> list[str]:
             name = f"{name}~{uses[name]}"
         result.append(name)
     return result
-
-
-def tensors(tree: Tree) -> dict[str, Tensor]:
-    return {name: leaf for name, leaf in leaves(tree).items() if isinstance(leaf, Tensor)}
 
 
 def map_tensors(tree: Tree, function: Callable[[Tensor], Any]) -> Tree:

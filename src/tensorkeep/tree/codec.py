@@ -6,12 +6,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from ..errors import UnsupportedError
 from ..tensor import Tensor
 from . import MAX_DEPTH, Tagged, Tree, values
 
 _EXACT_INTEGERS = 1 << 63
 _NESTED = frozenset({dict, list})
+_MANY = 100
+_MARK = b'"$"'
 
 
 def encode(node: Tree, numbers: Mapping[int, int] | None = None) -> Any:
@@ -27,12 +31,14 @@ def encode(node: Tree, numbers: Mapping[int, int] | None = None) -> Any:
         or node is None
     ):
         return node
+    if cls in _NESTED and len(node) > _MANY and _is_json(node):
+        return node
     if cls is dict:
         if "$" not in node and {str}.issuperset(map(type, node)) and is_text("".join(node)):
             return {key: encode(child, numbers) for key, child in node.items()}
         return {"$": "dict", "value": [[encode(key), encode(child, numbers)] for key, child in node.items()]}
     if cls is list:
-        return node if _are_json_numbers(node) else [encode(child, numbers) for child in node]
+        return [encode(child, numbers) for child in node]
     if cls is tuple:
         return {"$": "tuple", "value": encode(list(node), numbers)}
     if cls is Tagged:
@@ -46,12 +52,13 @@ def is_text(text: str) -> bool:
     return text.isascii() or text.encode(errors="ignore").decode() == text
 
 
-def _are_json_numbers(items: list[Any]) -> bool:
-    """A check at C speed that spares long lists, such as loss histories, the walk."""
-    kinds = set(map(type, items))
-    if kinds == {float}:
-        return all(map(math.isfinite, items))
-    return kinds == {int} and min(items) >= -_EXACT_INTEGERS and max(items) < _EXACT_INTEGERS
+def _is_json(node: Any) -> bool:
+    """A check at C speed that spares long plain data, such as loss histories, the walk."""
+    try:
+        text = msgspec.json.encode(node)
+        return _MARK not in text and bool(msgspec.json.decode(text) == node)
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def decode(node: Any, tensors: Sequence[Tensor] = (), depth: int = 0) -> Tree:
@@ -61,6 +68,8 @@ def decode(node: Any, tensors: Sequence[Tensor] = (), depth: int = 0) -> Tree:
         if type(kind) is int:
             return tensors[kind]
     elif type(node) is not list or _NESTED.isdisjoint(map(type, node)):
+        return node
+    if len(node) > _MANY and _MARK not in msgspec.json.encode(node):
         return node
     if depth > 2 * MAX_DEPTH + 20:  # a tag is a level too, and so are the parts of a plain value
         raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
