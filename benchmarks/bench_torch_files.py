@@ -63,7 +63,10 @@ def torch_files(folder, state, large):
     reads(title, path, {US: lambda: tk.load(path), "torch.load": lambda: torch.load(path)}, large)
     compare(f"{title}: open", {US: lambda: names(path), "torch.load(mmap)": lambda: torch.load(path, mmap=True)})
     if large and len(state) > 1:
-        inspect = {US: lambda: run("-m", "tensorkeep", "inspect", path), "import torch": lambda: run("-c", "import torch")}
+        inspect = {
+            US: lambda: run("-m", "tensorkeep", "inspect", path),
+            "import torch": lambda: run("-c", "import torch"),
+        }
         compare(f"{title}: `inspect` in a new process", inspect)
 
 

@@ -51,7 +51,9 @@ def test_bare_bytes_take_the_dtype_that_is_given(tmp_path):
 def test_numpy_reads_what_is_written(tmp_path, compress):
     plain = {"step": 7, "lr": 0.1, "name": "é", "betas": (0.9, 0.99), "best": np.float32(2)}
     tk.save(tmp_path / "a.npz", {**ARRAYS, "more": plain, "words": np.array(["a"], object)}, compress=compress)
-    expected = {name: a.astype(a.dtype.newbyteorder("=")) if a.dtype.byteorder == ">" else a for name, a in ARRAYS.items()}
+    expected = {
+        name: a.astype(a.dtype.newbyteorder("=")) if a.dtype.byteorder == ">" else a for name, a in ARRAYS.items()
+    }
     expected |= {f"more/{name}": np.array(value) for name, value in plain.items()} | {"words": np.array(["a"])}
     with np.load(tmp_path / "a.npz") as got:
         assert_same(dict(got), expected)

@@ -75,7 +75,12 @@ def test_reads_what_torch_saved(tmp_path, zipped, protocol):
     state = {
         "dtypes": [random_tensor(dtype) for dtype in OLD_DTYPES + NEW_DTYPES * zipped],
         "views": [base, base[2], base[:, 1:3, ::2], base.permute(2, 0, 1), base[0, 0].expand(3, 4), base[1, 2, 3]],
-        "odd": [torch.empty(0, 3), base[6:], torch.randn(3, dtype=torch.cfloat).conj(), base.reshape(-1).unfold(0, 5, 2)],
+        "odd": [
+            torch.empty(0, 3),
+            base[6:],
+            torch.randn(3, dtype=torch.cfloat).conj(),
+            base.reshape(-1).unfold(0, 5, 2),
+        ],
         "parameter": nn.Parameter(torch.ones(2), requires_grad=False),
         "values": [torch.float16, torch.device("cuda:1"), torch.Size([2, 3]), {1: None, (2, "a"): b"\xff"}],
         "numpy": [np.arange(6.0).reshape(2, 3).T, np.float32(3), argparse.Namespace(out=Path("a/b"))],
@@ -119,7 +124,9 @@ def composites():
     ]
 
 
-@pytest.mark.parametrize(("save", "load"), [(lambda path, state: torch.save(state, path), tk.load), (tk.save, torch.load)])
+@pytest.mark.parametrize(
+    ("save", "load"), [(lambda path, state: torch.save(state, path), tk.load), (tk.save, torch.load)]
+)
 def test_sparse_and_quantized_tensors_pass_both_ways(tmp_path, save, load):
     state = composites()
     save(tmp_path / "f.pt", state)

@@ -161,12 +161,17 @@ class Member(File):
                 task.wait()
 
     def _read_and_sum(self, offset: int, out: memoryview, crc: int = 0) -> int:
-        # What is in memory already goes a block at a time, to be summed while it is in the CPU's cache.
-        quick = len(out) <= BLOCK or self._inflater or self.file.file.is_cached(self.start + offset, len(out))
-        step = BLOCK if quick else CHUNK
+        file, start = self.file.file, self.start + offset
+        # What is in memory already goes in small steps, each summed while it is in the CPU's cache.
+        cached = not self._inflater and len(out) > _SMALL and file.is_cached(start, len(out))
+        step = 2 * BLOCK if cached else CHUNK
         for at in range(0, len(out), step):
-            self.read_into(offset + at, out[at : at + step])
-            crc = zlib_ng.crc32(out[at : at + step], crc)
+            part = out[at : at + step]
+            if cached:
+                file.read_into(start + at, part)
+            else:
+                self.read_into(offset + at, part)
+            crc = zlib_ng.crc32(part, crc)
         return crc
 
 
