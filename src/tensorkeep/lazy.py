@@ -6,14 +6,14 @@ import itertools
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from . import dtypes
 from .dtypes import Array, DType
-from .errors import damaged
+from .errors import UsageError, damaged
 from .tensor import ArrayTensor, Box, Shape, Tensor, view_of
 
 
@@ -97,10 +97,14 @@ class PiecedTensor(Tensor):
             raise damaged(self.where, f"its pieces do not cover the shape {list(self.shape)} exactly once")
         self._tiled = True
 
+    def near(self, box: Box) -> Iterable[Piece]:
+        """At least the pieces that meet `box`."""
+        return self.pieces
+
     def overlaps(self, box: Box) -> Iterator[tuple[Tensor, Box, Box]]:
         """Each piece that meets `box`, with the shared part as a box of the piece and as a box of `box`."""
         self.check()
-        for corner, tensor in self.pieces:
+        for corner, tensor in self.near(box):
             inner, outer = [], []
             for side, first, length in zip(box, corner, tensor.shape):
                 low, high = max(side.start, first), min(side.stop, first + length)
@@ -114,6 +118,21 @@ class PiecedTensor(Tensor):
     def read_box(self, box: Box, out: Array) -> None:
         for tensor, inner, outer in self.overlaps(box):
             tensor.read_box(inner, view_of(out, outer))
+
+
+class Sharded(Tensor):
+    """The blocks that this process has of a tensor that is spread over devices.
+
+    `holders` is the number of processes that each have blocks of their own, 1 or more if others are needed to make
+    the tensor whole, and 0 if not. Where it has replicas, processes with the same `copy` make up one of them.
+    """
+
+    def __init__(self, dtype: DType, shape: Shape, pieces: Sequence[Piece], holders: int = 0, copy: int = 0) -> None:
+        super().__init__(dtype, shape)
+        self.pieces, self.holders, self.copy = pieces, holders, copy
+
+    def read_box(self, box: Box, out: Array) -> None:
+        raise UsageError("Parts of this tensor lie in other processes. Save it from all of them, and use the result.")
 
 
 def tiles(shape: Shape, blocks: Sequence[tuple[Shape, Shape]]) -> bool:

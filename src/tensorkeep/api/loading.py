@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from .. import transfer
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, MismatchError, UsageError, parsing
 from ..frameworks import Plan, RestoreReport
+from ..frameworks.adapter import Later
 from ..frameworks.building import Builder
 from ..frameworks.dtype_hints import DtypesOf
 from ..stores import memory
 from ..transfer.buffers import collector_paused
-from . import advice
+from ..tree.ranks import vary
+from . import advice, ranks
 from .opening import Readable, open, retrying
 
 
-def load(path: Readable, *, like: Any = None, framework: str | None = None, device: Any = None, **options: Any) -> Any:
+def load(
+    path: Readable,
+    *,
+    like: Any = None,
+    framework: str | None = None,
+    device: Any = None,
+    group: Any = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> Any:
     """Return the stored tree, with writable arrays that are independent of the file.
 
     Arrays come back as the kind that was saved, unless `framework` names another, and on the CPU, unless
@@ -29,23 +42,7 @@ def load(path: Readable, *, like: Any = None, framework: str | None = None, devi
     """
     if like is not None:
         options.setdefault("dtypes", DtypesOf(like, options))
-
-    def read() -> Any:
-        with collector_paused(), open(path, **options) as checkpoint:
-            plan = Plan(Builder(framework, device), fresh=True, cast=True)
-            if like is None:
-                result = plan.builder.build(checkpoint.tree)
-            else:
-                result = plan.prepare(like, checkpoint.tree) or (lambda: like)
-                plan.report.unexpected.clear()
-                _check(checkpoint, plan, strict=True, remedy="Make `like` match what is stored.")
-            plan.builder.check_device()
-            transfer.fill(plan.copies)
-            plan.apply()
-            with parsing(checkpoint.path, "a stored object", RuntimeError, AttributeError):
-                return result()
-
-    return retrying(read)
+    return Reading(like, fresh=True, framework=framework, device=device).run(path, options, group, timeout)
 
 
 def loads(data: bytes | bytearray | memoryview, **options: Any) -> Any:
@@ -55,40 +52,94 @@ def loads(data: bytes | bytearray | memoryview, **options: Any) -> Any:
     return load(memory.scratch(data), **options)
 
 
-def restore(path: Readable, state: Any, *, strict: bool = True, cast: bool = False, **options: Any) -> RestoreReport:
+def restore(
+    path: Readable,
+    state: Any,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    group: Any = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> RestoreReport:
     """Fill `state` in place. Names, shapes and dtypes are checked before anything is changed.
 
     With `strict=False`, what is missing, unexpected or misshapen is skipped and reported. A cast that can
-    lose information needs `cast=True`.
+    lose information needs `cast=True`. `group` and `timeout` are as for `save`.
 
     >>> restore("final", {"model": model, "optimizer": optimizer})
     """
     options.setdefault("dtypes", DtypesOf(state, options))
-    touched = False
-
-    def read() -> RestoreReport:
-        nonlocal touched
-        with collector_paused(), open(path, **options) as checkpoint:
-            plan = Plan(Builder(), cast=cast)
-            replacement = plan.prepare(state, checkpoint.tree)
-            _check(checkpoint, plan, strict, "Pass strict=False to restore the rest, or map names with rename=.")
-            if replacement is not None:
-                raise UsageError(
-                    f"A {type(state).__name__} cannot be changed in place. "
-                    "Put it in a dict, or use `state = load(path, like=state)`."
-                )
-            touched = bool(plan.written)
-            transfer.fill(plan.copies)
-            touched = True
-            plan.apply()
-            return plan.report
-
+    reading = Reading(state, strict=strict, cast=cast)
     try:
-        return retrying(read)
+        reading.run(path, options, group, timeout)
     except CheckpointError as error:
-        if touched:
+        if reading.touched:
             error.args = (f"{error} The state is now partly overwritten: restore another checkpoint before using it.",)
         raise
+    return reading.plan.report
+
+
+@dataclass
+class Reading:
+    """A `load`, which is `fresh`, or a `restore`, in the stages between which ranks may have to agree."""
+
+    state: Any
+    fresh: bool = False
+    strict: bool = True
+    cast: bool = True
+    framework: str | None = None
+    device: Any = None
+    touched: bool = False
+
+    def run(self, path: Readable, options: dict[str, Any], group: Any, timeout: float | None) -> Any:
+        def among_ranks(opener: Callable[[], Checkpoint]) -> Any:
+            from ..distributed import restoring
+
+            return restoring.read(self, opener, group, timeout)
+
+        def read() -> Any:
+            if ranks.may_be_collective(group):
+                return among_ranks(lambda: open(path, **options))
+            with open(path, **options) as checkpoint:
+                if self.state is not None and vary(checkpoint.tree):
+                    return among_ranks(lambda: checkpoint)
+                self.prepare(checkpoint)
+                self.check()
+                return self.finish()
+
+        with collector_paused():
+            return retrying(read)
+
+    def prepare(self, checkpoint: Checkpoint, incomplete: Collection[int] = (), among_ranks: bool = False) -> None:
+        self._checkpoint = checkpoint
+        plan = self.plan = Plan(Builder(self.framework, self.device), fresh=self.fresh, cast=self.cast)
+        plan.incomplete, plan.among_ranks = incomplete, among_ranks
+        if self.fresh and self.state is None:
+            self._result: Later | None = plan.builder.build(checkpoint.tree)
+        else:
+            self._result = plan.prepare(self.state, checkpoint.tree)
+        if self.fresh:
+            plan.report.unexpected.clear()
+
+    def check(self) -> None:
+        remedy = "Pass strict=False to restore the rest, or map names with rename=."
+        _check(self._checkpoint, self.plan, self.strict, "Make `like` match what is stored." if self.fresh else remedy)
+        if self.fresh:
+            self.plan.builder.check_device()
+        elif self._result is not None:
+            raise UsageError(
+                f"A {type(self.state).__name__} cannot be changed in place. "
+                "Put it in a dict, or use `state = load(path, like=state)`."
+            )
+
+    def finish(self) -> Any:
+        self.touched = self.touched or bool(self.plan.written)
+        transfer.fill(self.plan.copies)
+        self.touched = True
+        self.plan.apply()
+        with parsing(self._checkpoint.path, "a stored object", RuntimeError, AttributeError):
+            return self._result() if self._result else self.state
 
 
 def _check(checkpoint: Checkpoint, plan: Plan, strict: bool, remedy: str) -> None:

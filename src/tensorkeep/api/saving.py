@@ -18,6 +18,7 @@ from ..stores import Place, locate, memory
 from ..transfer import background
 from ..transfer.buffers import collector_paused
 from ..tree import naming
+from . import ranks
 from .opening import StrPath
 
 _NAMING = ("include", "exclude", "strip_prefix", "add_prefix", "rename")
@@ -73,8 +74,16 @@ class Destination:
         else:
             details = formats.write(self.format, checkpoint, self.place, self.options)
         nbytes = sum(tensor.nbytes for tensor in checkpoint.distinct.values())
+        return self.summary(len(checkpoint), nbytes, started, details)
+
+    def summary(self, tensors: int, nbytes: int, started: float, details: Mapping[str, Any]) -> SaveInfo:
         seconds, now = time.perf_counter() - started, datetime.datetime.now(datetime.UTC)
-        return SaveInfo(str(self.place), self.format.name, len(checkpoint), nbytes, seconds, now, details)
+        return SaveInfo(str(self.place), self.format.name, tensors, nbytes, seconds, now, details)
+
+    def settle(self) -> None:
+        """Wait for the saves that are on their way here, and raise the error of any that failed unheard."""
+        background.settle(self.place.key)
+        background.raise_failure()
 
 
 def save(
@@ -84,6 +93,8 @@ def save(
     format: str | None = None,
     metadata: Mapping[str, Any] | None = None,
     compress: bool = False,
+    group: Any = None,
+    timeout: float | None = None,
     **options: Any,
 ) -> SaveInfo:
     """Write `state` and return once it is on disk. After any failure, `path` holds the old checkpoint or the new.
@@ -91,11 +102,17 @@ def save(
     The format follows the extension, and is native without a known one. `options` are the naming options
     of `open` and those of the format's writer.
 
+    The call is collective if the state has tensors that are sharded across processes, or if `group` is a process
+    group or True. Ranks wait `timeout` seconds for each other to arrive.
+
     >>> save("final", {"model": model, "optimizer": optimizer, "step": 7})
     """
     destination = Destination(path, format, compress, options)
-    background.settle(destination.place.key)
-    background.raise_failure()
+    if ranks.may_be_collective(group):
+        from ..distributed import saving
+
+        return saving.save(destination, state, metadata, group, timeout)
+    destination.settle()
     with collector_paused():
         return destination.write(destination.checkpoint(state, metadata))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from xxhash import xxh3_64_hexdigest
@@ -50,6 +50,10 @@ class Attempt:
         (self.folder / name).link(source)
         self._linked.add(name)
         self._files.append(name)
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Take charge of files that other processes wrote for this attempt."""
+        self._files += names
 
     def _current(self) -> set[str] | None:
         """The files of the checkpoint that is there now, or None if it is too damaged to say."""

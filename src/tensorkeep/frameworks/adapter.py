@@ -143,12 +143,18 @@ class Container(Adapter):
 class Stateful(Adapter):
     """An object that keeps its identity and is told its state."""
 
+    #: Whether it can take some of its state and keep the rest.
+    piecemeal = False
+
     def fill(self, target: Any, stored: Tree, name: str, plan: Plan) -> None:
         raise NotImplementedError
 
     def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
         if plan.loose:  # its owner's `load_state_dict` expects a state here, not an object
             return plan.build(stored, name)
+        if id(stored) in plan.incomplete and not self.piecemeal:
+            plan.mismatch(name, "it is restored whole or not at all, and a part of it differed between ranks")
+            return None
         if not plan.fresh:
             self.fill(target, stored, name, plan)
             return None

@@ -43,7 +43,7 @@ class Builder:
             dtype,
             device,
             view and view.origin,
-            getattr(like, "sharding", None),
+            getattr(like, "sharding", None) or getattr(like, "_spec", None),  # JAX's layout, or a DTensor's
         )
         if key not in self._arrays:
             target, self._arrays[key] = arrays.allocate(source, dtype, device, like)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,6 +53,10 @@ class Plan:
         #: Whether the state only suggests classes and devices, as an object's current `state_dict` does.
         self.loose = False
         self.cast = cast
+        #: The ids of the stored branches that lack a value, because it belongs to other ranks.
+        self.incomplete: Collection[int] = ()
+        #: Whether other ranks restore what this one has no place for.
+        self.among_ranks = False
         self.report = RestoreReport()
         #: Each stored tensor with the tensor to read it into.
         self.copies = builder.copies

@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..api.saving import Destination, SaveInfo
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointWarning, UsageError
 from ..formats.native import manifest
 from ..stores import Place
 from ..transfer import background
+from ..tree import Tagged, ranks
 from . import history
 from .folder import Folder
 from .history import Step
@@ -18,6 +20,22 @@ from .ownership import Ownership
 from .retention import Policy
 
 T = TypeVar("T")
+
+
+def earlier(folder: Folder, policy: Policy, numbers: list[int]) -> list[Place]:
+    """The steps to compare with and to share files with, newest first."""
+    # If only the newest is sure to stay, the one before last may become its only fallback.
+    sharing = not policy or (policy.last or 1) > 1
+    return [folder.step(number) for number in numbers[:-3:-1]] if sharing else []
+
+
+def as_seen(record: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
+    """A step's record with one rank's random states. If another number of ranks saved it, `ranks` says how many."""
+    states = record.get("random", {})
+    saved_by = states.info if type(states) is Tagged else 1
+    if states and saved_by != size:
+        return record | {"random": {}, "ranks": saved_by}
+    return record | {"random": ranks.View(rank, size).of(states)}
 
 
 class Keeper:
@@ -44,23 +62,28 @@ class Keeper:
                 folder.sweep(number)
             self.numbers = whole
         self._warned = False
+        self.release = self.ownership.release
 
-    def warn_of_unseen_metric(self, new: Step) -> None:
+    def warn_of_unseen_metric(self, new: Step, stacklevel: int = 4) -> None:
         if self.policy.best and not self._warned:
             self._warned = True
             if unseen := self.policy.unseen_metric([new, *self._steps]):
-                warnings.warn(f"{self.folder.place}: {unseen}", CheckpointWarning, stacklevel=4)
+                warnings.warn(f"{self.folder.place}: {unseen}", CheckpointWarning, stacklevel=stacklevel)
 
-    def earlier(self) -> list[Place]:
-        """The steps to compare with and to share files with, newest first."""
-        # If only the newest is sure to stay, the one before last may become its only fallback.
-        sharing = not self.policy or (self.policy.last or 1) > 1
-        return [self.folder.step(number) for number in self.numbers[:-3:-1]] if sharing else []
+    def record(self, number: int) -> dict[str, Any] | None:
+        """What was noted at a step, or None if its save never finished."""
+        return as_seen(self.folder.record(number), 0, 1) if self.folder.is_committed(number) else None
 
-    def add(self, step: Step, checkpoint: Checkpoint, record: Any, save: Callable[[Checkpoint], T]) -> T:
-        """Commit a step, and only then remove those that it makes surplus."""
+    def add(self, step: Step, checkpoint: Checkpoint, record: Any, destination: Destination) -> SaveInfo:
+        def save(whole: Checkpoint) -> SaveInfo:
+            return destination.write(whole, earlier(self.folder, self.policy, self.numbers))
+
+        return self.commit(step, lambda: self.folder.write(step.step, checkpoint, record, save))
+
+    def commit(self, step: Step, write: Callable[[], T]) -> T:
+        """Write a step, and only then remove those that it makes surplus."""
         self.ownership.check()
-        result = self.folder.write(step.step, checkpoint, record, save)
+        result = write()
         self.ownership.check()
         self.numbers.append(step.step)
         if self.policy:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import errno
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..api.loading import restore
 from ..errors import CheckpointWarning, DamagedCheckpointError, NotFoundError, UnknownFormatError, some
 from ..frameworks import random_state
 from .keeper import Keeper
 
+if TYPE_CHECKING:
+    from ..distributed.keeper import SharedKeeper
 
-def resume(keeper: Keeper, state: Any, wanted: int | None, options: dict[str, Any]) -> int:
+
+def resume(keeper: Keeper | SharedKeeper, state: Any, wanted: int | None, options: dict[str, Any]) -> int:
     """Restore the newest good step, or the wanted one, and move those after it out of the way."""
     folder = keeper.folder
     if wanted and not (wanted in keeper.numbers and folder.is_committed(wanted)):
@@ -21,16 +24,22 @@ def resume(keeper: Keeper, state: Any, wanted: int | None, options: dict[str, An
     damage: dict[int, str] = {}
     found = 0
     for number in reversed(keeper.numbers) if wanted is None else [wanted] if wanted in keeper.numbers else []:
-        if not folder.is_committed(number):
-            continue
         # Restoring checks every byte that it reads, and the next candidate overwrites whatever this one did.
         try:
-            record = folder.record(number)
+            if (record := keeper.record(number)) is None:
+                continue
             restore(folder.step(number), state, format=folder.format, **options)
         except (DamagedCheckpointError, UnknownFormatError) as error:
             damage[number] = str(error)
             continue
-        random_state.put(record.get("random", {}))
+        random_state.put(record["random"])
+        if "ranks" in record:
+            warnings.warn(
+                f"Step {number} of {folder.place} was saved by another number of ranks ({record['ranks']}), so the "
+                "global random generators were not restored. Seed them, differently on each rank.",
+                CheckpointWarning,
+                stacklevel=4,
+            )
         found = number
         break
     else:

@@ -7,17 +7,18 @@ import operator
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .. import formats
+from ..api import ranks
 from ..api.background import Snapshot
 from ..api.opening import StrPath
 from ..api.saving import Destination, SaveInfo
-from ..checkpoint import Checkpoint
 from ..errors import UsageError
-from ..frameworks import random_state
+from ..frameworks import Capture, random_state
 from ..stores import locate
 from ..transfer import background
+from ..transfer.buffers import collector_paused
 from . import history, intervals, resuming
 from .folder import DEFAULT_NAME, Folder
 from .history import Step
@@ -26,6 +27,11 @@ from .keeper import Keeper
 from .metrics import hold, numbers
 from .retention import Policy
 from .signals import Preemption
+
+if TYPE_CHECKING:
+    from ..distributed.agreement import Agreement
+    from ..distributed.keeper import SharedKeeper
+    from ..distributed.team import Team
 
 
 class Run:
@@ -38,6 +44,9 @@ class Run:
     `every` and `keep_every` are steps or durations. With no `keep_` option nothing is deleted. `overlap` copies
     parameters and optimizer state during the next forward and backward pass. `format`, `name` and the other
     options say how steps are written, as for `save`.
+
+    Among several ranks, `group` must say who shares the run: a process group, True for all, or False for this
+    rank alone. All who do must make the same calls, with the same steps.
     """
 
     def __init__(
@@ -53,6 +62,8 @@ class Run:
         format: str | None = None,
         name: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        group: Any = None,
+        timeout: float | None = None,
         **options: Any,
     ) -> None:
         self.place = locate(path)
@@ -60,8 +71,10 @@ class Run:
         self._policy = Policy(keep_last, keep_best, keep_every)
         self._overlap, self._compress, self._metadata, self._options = overlap, compress, metadata, options
         self._folder = _folder(Folder.find(self.place) or self.place, name, format)
-        self._destination(0)  # so that a wrong option shows now, not after the first hour
-        self._keeper: Keeper | None = None
+        # Here, so that a wrong option shows now, not after the first hour.
+        self._team = _team(self._destination(0), group, timeout)
+        self._keeper: Keeper | SharedKeeper | None = None
+        self._agreement: Agreement | None = None
         self._entered = False
         self._preemption: Preemption | None = None
         self._logged: dict[str, Any] = {}
@@ -79,12 +92,16 @@ class Run:
         start = self._resumed[1] if self._resumed and already else self.resume(state)
         self._resumed = None
         preemption = self._preemption = Preemption()
+        if self._agreement:
+            self._agreement.signal = lambda: preemption.received
         try:
             for step in range(start, total):
                 self._logged = {}
                 yield step
-                stopping = preemption.received
-                if (self.due(step + 1) or stopping or step + 1 == total) and step + 1 > self._newest():
+                due = self.due(step + 1)
+                stopping = self._agreement.stop if self._agreement else preemption.received
+                preemption.received = preemption.received or stopping
+                if (due or stopping or step + 1 == total) and step + 1 > self._newest():
                     self.save(step + 1, state)
                 if stopping:
                     break
@@ -114,17 +131,25 @@ class Run:
         With `step`, go back to that one; the later steps are moved to `set-aside`. `options` are `restore`'s.
         """
         self.wait()
-        found = resuming.resume(self._own(), state, step, options)
+        keeper = self._own()
+        if self._team:
+            options |= {"group": getattr(keeper, "team", None)}
+        elif ranks.may_be_collective(None):
+            options |= {"group": False}
+        found = resuming.resume(keeper, state, step, options)
+        if self._agreement:
+            self._agreement.restart(found, resumed=True)
         self._resumed, self._saved_at = (state, found), time.monotonic()
         return found
 
     def due(self, step: int) -> bool:
         """Whether `every` calls for a save now that `step` steps are complete."""
         self._collect()
-        if isinstance(self._every, datetime.timedelta):
-            due = time.monotonic() - self._saved_at >= self._every.total_seconds()
-        else:
-            due = self._every is not None and step > 0 and step % self._every == 0
+        every = self._every
+        due = isinstance(every, datetime.timedelta) and time.monotonic() - self._saved_at >= every.total_seconds()
+        if self._team and self._own() and self._agreement:  # clocks and signals differ between ranks
+            due = self._agreement.due(step, due)
+        due = due or (isinstance(every, int) and step > 0 and step % every == 0)
         if not due and self._preemption is None:  # outside `steps`, this is the only sign that a step is over
             self._logged = {}
         return due
@@ -141,14 +166,15 @@ class Run:
         destination, now = self._destination(step), datetime.datetime.now(datetime.UTC)
         values = numbers({**self._logged, **(metrics or {})})
         new = Step(step, str(destination.place), now, values, self._policy.best)
-        snapshot = Snapshot(destination, state, self._metadata, self._overlap)
+        with collector_paused():
+            walk = Capture()
+            live = destination.checkpoint(state, self._metadata, walk)
+            snapshot = Snapshot(destination.place, live, walk if self._overlap else None)
         # After the snapshot, since asking a data loader for its state may draw a seed.
         record = {"date": now, "metrics": values, "keep_best": self._policy.best, "random": random_state.get()}
-
-        def write(checkpoint: Checkpoint) -> SaveInfo:
-            return keeper.add(new, checkpoint, record, lambda whole: destination.write(whole, keeper.earlier()))
-
-        future = snapshot.write_later(write)
+        future = snapshot.write_later(lambda checkpoint: keeper.add(new, checkpoint, record, destination))
+        if self._agreement:
+            self._agreement.restart(step)
         self._pending.append((step, future))
         self._logged, self._resumed, self._saved_at = {}, None, time.monotonic()
         keeper.warn_of_unseen_metric(new)
@@ -173,7 +199,7 @@ class Run:
         finally:
             keeper, self._keeper = self._keeper, None
             if keeper is not None and all(future.done() for _, future in self._pending):
-                keeper.ownership.release()
+                keeper.release()
 
     def __enter__(self) -> Self:
         self._own()
@@ -188,7 +214,12 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.place)!r})"
 
-    def _own(self) -> Keeper:
+    def _own(self) -> Keeper | SharedKeeper:
+        if self._keeper is None and self._team:
+            from ..distributed.keeper import SharedKeeper
+
+            self._keeper = SharedKeeper(self._folder, self._policy, self._team)
+            self._agreement = self._keeper.agreement
         self._keeper = self._keeper or Keeper(self._folder, self._policy)
         return self._keeper
 
@@ -202,6 +233,21 @@ class Run:
         """Raise the error of a save that has failed."""
         while self._pending and self._pending[0][1].done():
             self._pending.pop(0)[1].result()
+
+
+def _team(first: Destination, group: Any, timeout: float | None) -> Team | None:
+    if not ranks.may_be_collective(group):
+        return None
+    if group is None:
+        raise UsageError(
+            f"This is one of {ranks.position()[1]} ranks, so Run needs to know who shares {first.place.parent}. "
+            "Pass group=True and make the same calls on every rank, or group=False if only this rank uses the run."
+        )
+    from ..distributed import engines, saving
+
+    if team := engines.team_of(group, timeout):
+        saving.check_format(first)
+    return team
 
 
 def _step_number(step: Any) -> int:

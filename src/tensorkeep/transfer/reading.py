@@ -10,8 +10,9 @@ import numpy as np
 
 from .. import dtypes
 from ..dtypes import Array
+from ..lazy import Sharded
 from ..tensor import CHUNK, Tensor, raw_bytes
-from . import buffers, progress, workers
+from . import blocks, buffers, progress, workers
 from .stored import Request, StoredTensor, read_bytes, read_jobs
 
 #: A source, the first element and the count of a run of it, and the target of those elements, if any.
@@ -23,11 +24,16 @@ def fill(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
     requests: list[Request] = []
     parts: list[_Part] = []
     jobs: list[Callable[[], None]] = []
-    for source, target in copies:
+    todo = list(copies)
+    for source, target in todo:
         out = target.data
-        if out is not None and (source.dtype is target.dtype or source.dtype == target.dtype):
+        if type(target) is Sharded:  # each of its blocks is a copy of its own, later in this loop
+            todo += [(blocks.window(source, corner, block.shape), block) for corner, block in target.pieces]
+        elif out is not None and (source.dtype is target.dtype or source.dtype == target.dtype):
             if type(source) is StoredTensor or source.prefers_whole:
                 requests.append((source, 0, out))
+            elif blocks.applies(source):
+                blocks.plan(source, out, requests, jobs)
             else:
                 step = source.chunk_size * source.dtype.itemsize or 1
                 requests += [(source, at, out[at : at + step]) for at in range(0, len(out), step)]

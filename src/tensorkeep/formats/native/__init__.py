@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from ...checkpoint import Checkpoint
+from ...errors import UsageError
+from ...tree import ranks
 from ..source import Source
 from . import manifest
 from .reader import Reader
@@ -20,5 +22,12 @@ def recognise(source: Source) -> bool:
     return head.place.name == manifest.NAME and head.is_file and is_manifest(head)
 
 
-def read(source: Source) -> Checkpoint:
-    return Reader(_head(source)).checkpoint()
+def read(source: Source, *, rank: int | None = None) -> Checkpoint:
+    """With `rank`, a value that differed between the ranks that saved it is that rank's."""
+    checkpoint = Reader(_head(source)).checkpoint()
+    if rank is not None:
+        view = ranks.View(rank)
+        checkpoint.tree = view.of(checkpoint.tree)
+        if view.lost:
+            raise UsageError(f"{source} was saved by ranks among which there was no rank {rank!r}. Choose another.")
+    return checkpoint

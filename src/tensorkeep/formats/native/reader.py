@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from operator import attrgetter
 
 import msgspec
 
-from ... import dtypes, lazy
+from ... import dtypes
 from ...checkpoint import Checkpoint
 from ...dtypes import DType
 from ...errors import CheckpointError, ConflictError, NotFoundError, damaged, parsing
@@ -21,9 +22,11 @@ from ..source import Source
 from . import manifest
 from .compression import ExpandedFile
 from .manifest import DataFile, Entry, Manifest, Piece
+from .tiling import Tiled, Tiling
 
 # Up to this many local data files are opened at once, so that a later save cannot take them away.
 _OPENED_AT_ONCE = 32
+_CORNER, _SHAPE = attrgetter("corner"), attrgetter("shape")
 
 
 def open_data(file: File, record: DataFile) -> File:
@@ -47,6 +50,7 @@ class Reader:
             for number, record in enumerate(self.manifest.files)
         ]
         self._kinds: dict[tuple[str, Shape], tuple[DType, int | None]] = {}
+        self._tilings: dict[object, Tiling] = {}
         head.closers.append(self._places.clear)  # ends a reference cycle, so the manifest is freed at once
 
     def _open(self, number: int, eager: bool) -> File:
@@ -128,17 +132,19 @@ class Reader:
     def tensor(self, entry: Entry) -> Tensor:
         if len(entry.pieces) == 1 and entry.pieces[0].shape is None:
             return self._piece(entry, entry.pieces[0])
-        pieces = [lazy.Piece(piece.corner or (), self._piece(entry, piece)) for piece in entry.pieces]
-        where = f"{self.head}: tensor {entry.name!r}"
-        tensor = lazy.PiecedTensor(self._kind(entry, entry.shape)[0], entry.shape, pieces, where)
+        where, dtype = f"{self.head}: tensor {entry.name!r}", self._kind(entry, entry.shape)[0]
+        key = entry.shape, tuple(map(_CORNER, entry.pieces)), tuple(map(_SHAPE, entry.pieces))
+        if (tiling := self._tilings.get(key)) is None:
+            tiling = self._tilings[key] = Tiling(*key, where)
+        tensor = Tiled(dtype, entry.shape, tiling, lambda number: self._piece(entry, entry.pieces[number]), where)
         tensor.origin = self.manifest.origins[entry.origin]
-        tensor.check()
         return tensor
 
     def checkpoint(self) -> Checkpoint:
         found = self.manifest
         tree = codec.decode(found.tree, [self.tensor(entry) for entry in found.tensors])
         checkpoint = Checkpoint(tree, codec.decode(found.metadata), extras=codec.decode(found.extras))
+        checkpoint.extras["manifest"] = found.tensorkeep  # by which ranks know that they have opened the same one
         checkpoint.check_files = self.check_files
         checkpoint.audits += [sums.digests for _, _, sums in self._places]
         return checkpoint

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,8 +13,8 @@ import numpy as np
 from ... import dtypes
 from ...dtypes import Array, DType
 from ...errors import UsageError
-from ...lazy import DecodedTensor, Piece, PiecedTensor
-from ...tensor import Origin, Tensor, empty, from_array
+from ...lazy import DecodedTensor, Piece, PiecedTensor, Sharded
+from ...tensor import Origin, Shape, Tensor, empty, from_array
 from ...tree import Tagged, Tree
 from ..adapter import Arrays, Later
 from ..capture import Capture, refuse
@@ -82,13 +83,17 @@ class _Arrays(Arrays):
 
     def _tensor(self, value: jax.Array, name: str) -> Tensor:
         shards = {tuple(side.start or 0 for side in shard.index): shard for shard in value.addressable_shards}
-        if value.is_fully_replicated:
+        if not value.size:
+            return from_array(np.empty(value.shape, value.dtype), _origin(None))
+        if value.is_fully_replicated and shards:
             return values_of(next(iter(shards.values())).data)
-        if not value.is_fully_addressable:
-            raise refuse(name, "parts of it lie in other processes", "Gather it first.")
         pieces = [Piece(corner, values_of(shard.data)) for corner, shard in shards.items()]
-        tensor = PiecedTensor(value.dtype, value.shape, pieces, name)
-        tensor.origin = pieces[0].tensor.origin
+        tensor: Tensor
+        if holders := _holders(value.sharding, value.shape):
+            tensor = Sharded(value.dtype, value.shape, pieces, holders)
+        else:
+            tensor = PiecedTensor(value.dtype, value.shape, pieces, name)
+        tensor.origin = pieces[0].tensor.origin if pieces else _origin(None)
         return tensor
 
     def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
@@ -113,8 +118,42 @@ class _Arrays(Arrays):
             place = None  # uncommitted, as a new array is, so that it can meet sharded ones
         # A weak type stays weak, or the first step after a resume would promote and compile differently.
         weak = not source.shape and bool(getattr(like, "weak_type", False))
+        if isinstance(place, jax.sharding.Sharding) and (len(place.device_set) > 1 or not place.is_fully_addressable):
+            return _allocate_shards(source.shape, dtype, place, weak)
         host = empty(source.shape, dtype)
         return from_array(host), functools.cache(lambda: _put(host, place, weak))
+
+
+@functools.lru_cache(maxsize=256)
+def _holders(sharding: Any, shape: Shape) -> int:
+    """As `Sharded` counts them: 0 if every process has all of the array, 1 if processes have blocks in common."""
+    if sharding.is_fully_addressable or not math.prod(shape):
+        return 0
+    held: dict[int, set[Shape]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        held.setdefault(device.process_index, set()).add(tuple(side.start or 0 for side in index))
+    blocks, total = len(set().union(*held.values())), sum(map(len, held.values()))
+    return 0 if total == blocks * jax.process_count() else len(held) if total == blocks else 1
+
+
+def _allocate_shards(shape: Shape, dtype: DType, sharding: Any, weak: bool) -> tuple[Tensor, Later]:
+    """Memory for only the blocks that this process's devices have, each once."""
+    hosts: dict[Shape, Array] = {}
+    corners = {}
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        sides = [range(length)[side] for side, length in zip(index, shape)]
+        corner = corners[device] = tuple(side.start for side in sides)
+        if corner not in hosts:
+            hosts[corner] = empty(tuple(map(len, sides)), dtype)
+
+    def assemble() -> jax.Array:
+        places = (jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device in corners)
+        shards = [_put(hosts[corner], place, weak) for corner, place in zip(corners.values(), places)]
+        with jax.enable_x64(jax.config.jax_enable_x64 or jax.dtypes.canonicalize_dtype(dtype) != dtype):
+            return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
+
+    pieces = [Piece(corner, from_array(host)) for corner, host in hosts.items()]
+    return Sharded(dtype, shape, pieces, _holders(sharding, shape)), functools.cache(assemble)
 
 
 def _place(like: Any) -> Any:

@@ -67,6 +67,8 @@ class _Variable(Adapter):
 class _Graph(Stateful):
     """An NNX module, optimizer or set of random streams."""
 
+    piecemeal = True
+
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
         return walk.node(sys.modules["flax.nnx"].state(value), name)
 

@@ -11,7 +11,7 @@ from ...tree import Tagged, Tree
 from ..adapter import Adapter
 from ..capture import Capture
 from ..python import Generator, StateDict
-from . import composite
+from . import composite, sharded
 from .modules import Modules
 from .optimizers import Optimizers
 from .overlap import Fence
@@ -46,7 +46,7 @@ def _state_tensor(data: bytes) -> torch.Tensor:
 
 def adapter(cls: type) -> Adapter | None:
     if issubclass(cls, torch.Tensor):
-        return ARRAYS
+        return sharded.SHARDED if sharded.is_dtensor(cls) else ARRAYS
     if issubclass(cls, torch.nn.Module):
         return Modules()
     if issubclass(cls, torch.optim.Optimizer):

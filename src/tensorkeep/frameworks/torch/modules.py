@@ -89,16 +89,23 @@ def _walk(module: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
         todo += [(f"{prefix}{name}.", child) for name, child in module._modules.items() if child is not None]
 
 
+def _any_but_fsdp(hooks: Mapping[int, Any]) -> bool:
+    """FSDP2's hooks only put its shards in place, as `state_dict` has by now and the first forward pass will."""
+    return bool(hooks) and not all(
+        "._fsdp_param" in (getattr(getattr(hook, "hook", hook), "__module__", None) or "") for hook in hooks.values()
+    )
+
+
 def _customs(root: Module) -> tuple[tuple[str, ...], bool]:
     """The prefixes of the modules that may rewrite what they are given, and whether any has a say at all."""
     rewriting = [""] if type(root).load_state_dict is not Module.load_state_dict else []
     has_say = type(root).state_dict is not Module.state_dict
     for prefix, module in _walk(root):
         cls = type(module)
-        if module._load_state_dict_pre_hooks or cls._load_from_state_dict not in _HARMLESS_LOADERS:
+        if _any_but_fsdp(module._load_state_dict_pre_hooks) or cls._load_from_state_dict not in _HARMLESS_LOADERS:
             rewriting.append(prefix)
         elif (
-            module._load_state_dict_post_hooks
+            _any_but_fsdp(module._load_state_dict_post_hooks)
             or module._state_dict_hooks
             or cls._save_to_state_dict is not Module._save_to_state_dict
         ):
@@ -137,6 +144,8 @@ def _with_versions(state: Mapping[str, Any], versions: Any) -> Any:
 
 
 class Modules(Stateful):
+    piecemeal = True
+
     def capture(self, value: Module, name: str, walk: Capture) -> Tree:
         module = _unwrap(value)
         walk.met.append((name, module))

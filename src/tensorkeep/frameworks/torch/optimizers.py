@@ -16,6 +16,7 @@ from ..adapter import Later, Stateful, below
 from ..capture import Capture
 from ..plan import Plan, describe
 from ..python import STATE_DICT
+from . import sharded
 from .memory import TO_NUMPY
 from .modules import parameter_names
 
@@ -55,18 +56,27 @@ class Optimizers(Stateful):
             plan.finally_.append(lambda: _fill(target, stored, name, plan))
 
 
-def _order(ours: list[str] | None, theirs: list[str] | None) -> list[int] | str | None:
-    """Each parameter's position in the stored optimizer, or why there is none. None means the same order."""
+def _order(ours: list[str] | None, theirs: list[str] | None, part: bool) -> list[int] | str | None:
+    """Each parameter's position in the stored optimizer, or why there is none. None means the same order.
+
+    With `part`, other ranks may train the rest of the stored parameters.
+    """
     if not ours or not theirs:
         return None
+    if part and set(ours) < set(theirs):
+        return [*map({name: index for index, name in enumerate(theirs)}.__getitem__, ours)]
     if set(ours) != set(theirs):  # the model may lie elsewhere in the tree
         ours, theirs = ([name.rpartition("/")[2] for name in names] for names in (ours, theirs))
     positions = {name: index for index, name in enumerate(theirs)}
     if len(positions) < len(theirs) or positions.keys().isdisjoint(ours):
         return None
-    if positions.keys() != set(ours):
+    if positions.keys() != set(ours) and not (part and positions.keys() > set(ours)):
         return f"only one of the two optimizers trains {some(sorted(positions.keys() ^ set(ours)))}"
     return [positions[name] for name in ours]
+
+
+def _same_settings(a: Mapping[str, Tree], b: Mapping[str, Tree]) -> bool:
+    return a.keys() == b.keys() and all(a[key] == b[key] for key in a if key not in ("params", "param_names"))
 
 
 def _pair_groups(
@@ -78,14 +88,14 @@ def _pair_groups(
     members = [(group, key) for group in groups for key in (matching.branch(group.get("params")) or {}).values()]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     stored_sizes = [len(matching.branch(group.get("params")) or ()) for group in groups]
-    if (sorted(sizes) != sorted(stored_sizes)) if order else (sizes != stored_sizes):
+    if not order and sizes != stored_sizes:
         return f"the checkpoint's groups have {stored_sizes} parameters, the optimizer's {sizes}"
     todo = iter([members[index] for index in order] if order else members)
     paired = []
     for number, size in enumerate(sizes):
         mine = [next(todo) for _ in range(size)]
-        group = mine[0][0] if mine else groups[number]
-        if any(other is not group for other, _ in mine):
+        group = mine[0][0] if mine else groups[min(number, len(groups) - 1)]
+        if any(other is not group and not _same_settings(other, group) for other, _ in mine):
             return "its parameters are grouped differently from the checkpoint's"
         # Switches come and go between versions of torch, but a missing number means another algorithm.
         if lacking := [k for k, v in optimizer.defaults.items() if k not in group and type(v) in (int, float, tuple)]:
@@ -101,7 +111,7 @@ def _fill(optimizer: Optimizer, stored: Tree, name: str, plan: Plan) -> None:
         plan.mismatch(name, "an optimizer needs 'state' and 'param_groups', and the checkpoint lacks one")
         return
     theirs = stored.info if type(stored) is Tagged and stored.kind == KIND else None
-    order = _order(_names(optimizer, plan.met) if theirs else None, theirs)
+    order = _order(_names(optimizer, plan.met) if theirs else None, theirs, plan.among_ranks)
     paired = _pair_groups(optimizer, [matching.branch(group) or {} for group in groups.values()], order)
     if isinstance(paired, str):
         plan.mismatch(name, paired)
@@ -133,6 +143,8 @@ def _fill(optimizer: Optimizer, stored: Tree, name: str, plan: Plan) -> None:
     ]
     # Some optimizers keep state that belongs to no parameter, and hooks may add their own.
     shared = plan.builder.build({key: node for key, node in spare.items() if not spell(key).isdecimal()}, "torch")
+    if order and len(order) < len(theirs or ()):
+        plan.unexpected({key: node for key, node in spare.items() if spell(key).isdecimal()}, f"{prefix}state/")
     others = plan.builder.build(dict(rest), "torch")
     plan.actions.append((name, lambda: _load(optimizer, state, settings, shared(), others())))
 
@@ -142,6 +154,10 @@ def _entry(optimizer: Optimizer, parameter: torch.Tensor, key: Any, node: Tree, 
     in_place = isinstance(current, torch.Tensor) and isinstance(source, Tensor) and not current.is_meta
     if in_place and (tuple(current.shape), TO_NUMPY.get(current.dtype)) == (source.shape, source.dtype):
         return plan.visit(current, node, name) or (lambda: current)
+    # A step count is a plain tensor, whatever its parameter is.
+    if isinstance(source, Tensor) and (source.shape or key in PARAMETER_SHAPED) and sharded.is_dtensor(type(parameter)):
+        plan.report.restored.append(name)
+        return sharded.state_like(parameter, source, name, plan)
     # `load_state_dict` moves the step count to the device if the optimizer wants it there.
     return plan.build(node, name, "torch", "cpu" if key == "step" or parameter.is_meta else str(parameter.device))
 

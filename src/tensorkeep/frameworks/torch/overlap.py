@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...errors import ConflictError
+from ...lazy import Sharded
 from ...tensor import Tensor
 from ..capture import Capture
-from .tensors import ARRAYS
+from ..registry import adapter_for
 
 _closed: list[threading.Event] = []
 
@@ -42,9 +43,10 @@ class Fence:
         if optimizers:  # without one there is no telling when parameters change
             values += [p for _, met in walk.met if isinstance(met, torch.nn.Module) for p in met.parameters()]
         self._watched = {
-            id(tensor): (value, value._version)
+            id(block): (value, value._version)
             for value in values
-            if not value.is_inference() and (tensor := walk.tensors.get(ARRAYS.view(value, "")[1])) is not None
+            if not value.is_inference() and (tensor := walk.tensors.get(_identity(value))) is not None
+            for block in ([piece.tensor for piece in tensor.pieces] if type(tensor) is Sharded else [tensor])
         }
         self._lifted = threading.Event()
 
@@ -71,6 +73,10 @@ class Fence:
                 f"{list(changed[0].shape)}, changed outside an optimizer's step while they were being copied. "
                 "Use overlap=False with this training loop."
             )
+
+
+def _identity(value: torch.Tensor) -> object:
+    return adapter_for(type(value)).view(value, "")[1]  # type: ignore[attr-defined]
 
 
 def _values(entry: object) -> list[torch.Tensor]:
