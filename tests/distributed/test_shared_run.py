@@ -2,12 +2,11 @@
 
 import os
 import random
+import runpy
 import signal
-import socket
 import subprocess
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import pytest
@@ -97,7 +96,10 @@ def timed(rank, folder):
         steps = [step.step for step in run.history()]
     assert len(steps) > 1 and all(tk.load(f"{folder}/timed@{step}") == {"steps": step} for step in steps)
 
-    with pytest.raises(tk.CheckpointError if rank else ZeroDivisionError), tk.Run(folder / "left", 2, group=True) as run:
+    with (
+        pytest.raises(tk.CheckpointError if rank else ZeroDivisionError),
+        tk.Run(folder / "left", 2, group=True) as run,
+    ):
         for step in run.steps(4, state):
             1 / (rank or 3 - step)
     dist.barrier()
@@ -116,11 +118,33 @@ def test_ranks_agree_on_timed_saves_and_all_stop_for_a_signal_to_one(on_ranks, t
     assert step.step in (6, 7) and tk.load(step.path) == {"steps": step.step}
 
 
-def test_the_fsdp_example_resumes_exactly_after_a_kill_under_torchrun(tmp_path, port):
-    example = Path(__file__).parents[2] / "examples/fsdp.py"
-    # torchrun's own store would listen on every interface, so it is given one that does not.
-    with socket.create_server(("127.0.0.1", port)) as listener, warnings.catch_warnings():
-        store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launch += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-conf=is_host=0"]
-    assert store and launch and example
+EXAMPLE = str(Path(__file__).parents[2] / "examples/fsdp.py")
+# torchrun's store would listen on every interface, unless the process already has one at its port.
+TORCHRUN = """
+import socket, sys, torch.distributed.run
+port = int(sys.argv[1])
+listener = socket.create_server(("127.0.0.1", port)).detach()
+store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener)
+torch.distributed.run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[2:]])
+"""
+
+
+def uninterrupted(rank, folder):
+    runpy.run_path(EXAMPLE)["train"](folder, 100)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers through /proc")
+def test_the_fsdp_example_resumes_exactly_after_a_kill_under_torchrun(on_ranks, tmp_path, port):
+    on_ranks(2, uninterrupted, tmp_path / "straight")
+    command = [sys.executable, "-c", TORCHRUN, str(port), EXAMPLE, tmp_path / "run", "--steps=100"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as agent:
+        while not tk.exists(tmp_path / "run"):
+            assert agent.stdout.readline()
+        workers = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
+        for worker in workers:
+            os.kill(int(worker), signal.SIGKILL)
+    assert agent.returncode != 0
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "step 0:" not in output and "step 90:" in output
+    assert_same(tk.load(tmp_path / "run"), tk.load(tmp_path / "straight"))

@@ -43,6 +43,9 @@ class Report(msgspec.Struct):
     #: For each block of the rank's task: its file, offset, size and first checksum.
     places: list[tuple[int, int, int, int]]
 
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
 
 def blocks_of(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     """The blocks that this rank has, in the order of its offer, each by its name in a data file."""

@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
 from ..api.background import Snapshot
 from ..api.saving import Destination, SaveInfo
 from ..checkpoint import Checkpoint
@@ -168,8 +166,7 @@ class _Share:
             for number, file in enumerate(files)
             for name, (offset, block) in file.places.items()
         }
-        report = offers.Report([file.record for file in files], [places[self.blocks[n][0]] for n in numbers])
-        return msgspec.msgpack.encode(report)
+        return offers.Report([file.record for file in files], [places[self.blocks[n][0]] for n in numbers]).encode()
 
     def follow(self) -> list[Any]:
         task: Any = self.call.scatter(())

@@ -193,9 +193,11 @@ class Run:
     def close(self) -> None:
         """Wait for the saves, and let another trainer have the run."""
         try:
-            while self._pending:
-                self._pending[-1][1].exception()
-                self._collect()
+            # All are heard, or those that queued up behind a full disk would fail the next run's saves.
+            failures = [error for _, future in self._pending if (error := future.exception())]
+            self._pending.clear()
+            if failures:
+                raise failures[0]
         finally:
             keeper, self._keeper = self._keeper, None
             if keeper is not None and all(future.done() for _, future in self._pending):

@@ -28,7 +28,7 @@ class Tiling:
         if len(self.corners) <= 4:
             return range(len(self.corners))
         starts, stops = [side.start for side in box], [side.stop for side in box]
-        return np.flatnonzero(((self._lows < stops) & (self._highs > starts)).all(axis=1)).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(((self._lows < stops) & (self._highs > starts)).all(axis=1)).tolist()
 
 
 class Tiled(PiecedTensor):
