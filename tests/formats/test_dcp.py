@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from support import assert_same, flip, python
 from torch.distributed.checkpoint._extension import ZStandard
 
 import tensorkeep as tk
-from support import assert_same, flip, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 STATE = {

@@ -3,9 +3,9 @@ import io
 import ml_dtypes
 import numpy as np
 import pytest
+from support import assert_same, random_array
 
 import tensorkeep as tk
-from support import assert_same, random_array
 
 ARRAYS = {
     **{code: random_array((3, 4), code) for code in ("?", "i1", "u8", "f2", "c16", ">f4", ">c8", "M8[ns]", "S3", "V3")},

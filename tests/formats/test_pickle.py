@@ -18,9 +18,9 @@ from zoneinfo import ZoneInfo
 import ml_dtypes
 import numpy as np
 import pytest
+from support import assert_same
 
 import tensorkeep as tk
-from support import assert_same
 
 Point = collections.namedtuple("Point", "x y")
 Color = enum.Enum("Color", "RED GREEN")

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import assert_same, bits, flip, python, random_array
 from torch import nn
 from torch.utils.serialization import config
 
 import tensorkeep as tk
-from support import assert_same, bits, flip, python, random_array
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 both_generations = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
@@ -201,7 +201,7 @@ def test_a_lightning_checkpoint_restores_into_live_objects(tmp_path):
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(default_root_dir=tmp_path, max_epochs=1, accelerator="cpu", **quiet)
-    trainer.fit(Module(), [torch.randn(3, 4)] * 2)
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(6, 4), batch_size=3))
     [path] = tmp_path.rglob("*.ckpt")
     expected, module = torch.load(path, weights_only=False), Module()
     optimizers, schedulers = module.configure_optimizers()

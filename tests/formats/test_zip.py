@@ -2,9 +2,9 @@ import zipfile
 
 import numpy as np
 import pytest
+from support import flip
 
 import tensorkeep as tk
-from support import flip
 from tensorkeep.formats.containers.zip import read_members
 from tensorkeep.formats.containers.zip_writer import write_zip
 from tensorkeep.stores import locate
