@@ -14,7 +14,7 @@ from ...checkpoint import Checkpoint
 from ...dtypes import STRING, Array
 from ...errors import damaged
 from ...stores import File
-from ...tensor import Tensor, from_array
+from ...tensor import Tensor, from_array, raw_bytes
 from ..containers import repeated
 from ..containers.protobuf import Walker
 from . import schema
@@ -35,7 +35,14 @@ class _Chunked(Tensor):
         def read(index: int) -> None:
             begin, part = self.begins[index], self.parts[index]
             low, high = max(begin, start), min(begin + part.size, start + len(out))
-            part.read_flat(low - begin, out[low - start : high - start])
+            target = out[low - start : high - start]
+            if type(part) is transfer.StoredTensor:
+                # With no checksums to work out, one copy from the cache beats going block by block.
+                offset = part.offset + (low - begin) * target.itemsize
+                if part.file.is_cached(offset, target.nbytes):
+                    part.file.read_into(offset, raw_bytes(target))
+                    return
+            part.read_flat(low - begin, target)
 
         indices = range(bisect.bisect(self.begins, start) - 1, bisect.bisect_left(self.begins, start + len(out)))
         transfer.run(read, indices, transfer.workers.THREADS if len(out) > self.chunk_size else 1)
