@@ -91,7 +91,8 @@ def test_an_export_leaves_the_runs_own_record_behind_and_a_copy_keeps_it(cli):
     cli("convert", "run@best", "part", "--select", "moving")
     cli("convert", "run@best", "whole")
     assert tk.load("part")["w"][0] == 4
-    assert not tk.open("part").extras and tk.open("whole").extras == tk.open("run@20").extras != {}
+    assert "run" not in tk.open("part").extras
+    assert tk.open("whole").extras["run"] == tk.open("run@20").extras["run"]
 
 
 @pytest.mark.parametrize(

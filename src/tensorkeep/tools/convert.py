@@ -44,8 +44,9 @@ class Conversion:
         if step is not None and checkpoint.format == self._destination.format.name:
             checkpoint.close()  # both ends have steps, so the one that is written is the one to read
             checkpoint = open(source, step=step, **self._reading)
-        if self._reading.get("select") or self._reading.get("include"):
-            checkpoint.extras = {}  # a run's metrics and random states do not belong in an export of one part
+        # A run's metrics and random states belong in a copy of a step, but not in an export of one part.
+        is_whole = not (self._reading.get("select") or self._reading.get("include"))
+        checkpoint.extras = {key: value for key, value in checkpoint.extras.items() if key == "run" and is_whole}
         return checkpoint
 
     def write(self, checkpoint: Checkpoint, **details: Any) -> SaveInfo:
