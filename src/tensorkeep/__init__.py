@@ -5,10 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .api.loading import load, loads, restore
-from .api.opening import VerifyReport, exists, open, verify
-from .api.saving import SaveInfo, dumps, save
-from .checkpoint import Checkpoint
 from .errors import (
     AccessError,
     CheckpointError,
@@ -24,38 +20,53 @@ from .errors import (
     UnsupportedError,
     UsageError,
 )
-from .frameworks import RestoreReport
-from .tensor import Tensor
 
 if TYPE_CHECKING:
     from . import federated
     from .api.background import save_async
     from .api.builder import Builder
+    from .api.loading import load, loads, restore
+    from .api.opening import VerifyReport, exists, open, verify
+    from .api.saving import SaveInfo, dumps, save
+    from .checkpoint import Checkpoint
+    from .frameworks import RestoreReport
     from .run.trainer import Run
+    from .tensor import Tensor
     from .tools.average import average
     from .tools.convert import convert
     from .tools.diff import diff
 
-# Imported on first use, which keeps `import tensorkeep` quick.
-_LAZY = {
-    "Builder": ".api.builder",
-    "Run": ".run.trainer",
-    "average": ".tools.average",
-    "convert": ".tools.convert",
-    "diff": ".tools.diff",
-    "federated": ".federated",
-    "save_async": ".api.background",
+__version__ = "0.1.0"
+
+# Each module is imported on first use, so that a program or command pays only for what it calls.
+_MODULES = {
+    ".api.background": ("save_async",),
+    ".api.builder": ("Builder",),
+    ".api.loading": ("load", "loads", "restore"),
+    ".api.opening": ("VerifyReport", "exists", "open", "verify"),
+    ".api.saving": ("SaveInfo", "dumps", "save"),
+    ".checkpoint": ("Checkpoint",),
+    ".frameworks": ("RestoreReport",),
+    ".run.trainer": ("Run",),
+    ".tensor": ("Tensor",),
+    ".tools.average": ("average",),
+    ".tools.convert": ("convert",),
+    ".tools.diff": ("diff",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'tensorkeep' has no attribute {name!r}")
-    module = importlib.import_module(_LAZY[name], __name__)
-    return module if name == "federated" else getattr(module, name)
+    if name == "federated":
+        return importlib.import_module(".federated", __name__)
+    for module, names in _MODULES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(module, __name__), name))
+    raise AttributeError(f"module 'tensorkeep' has no attribute {name!r}")
 
 
-__version__ = "0.1.0"
+def __dir__() -> list[str]:
+    return __all__
+
 
 __all__ = [
     "AccessError",

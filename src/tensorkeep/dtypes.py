@@ -6,7 +6,6 @@ import ast
 import functools
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from .errors import UnsupportedError
@@ -48,6 +47,10 @@ def parse(spelling: str) -> DType:
         return STRING
     if spelling == "StringDType":
         return np.dtypes.StringDType()
+    if spelling in np.sctypeDict and spelling not in ("O", "object", "object_"):
+        return np.dtype(spelling)
+    import ml_dtypes  # only now, since some of its releases are slow to import
+
     extended = getattr(ml_dtypes, spelling, None)
     if isinstance(extended, type) and issubclass(extended, np.generic):
         return np.dtype(extended)

@@ -48,6 +48,8 @@ class _Derived(Adapter):
     def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
         if stored is None:
             return plan.build(stored, name)
+        if type(stored) is Tagged and type(stored.value) is tuple and len(stored.value) == 1:
+            stored = stored.value[0]  # a pickle keeps the argument that the class was called with
         try:
             value = type(target)(stored)
         except (ValueError, TypeError):

@@ -23,7 +23,7 @@ METADATA = "__metadata__"
 SEAL = "tensorkeep.seal"
 SUMS = "tensorkeep.xxh3"
 
-_NAMES = {
+DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -37,8 +37,7 @@ _NAMES = {
     "F4": "float4_e2m1fn_x2",  # the header counts its values, which lie two to a byte
     "C64": "complex64",
 }
-DTYPES = {code: dtypes.parse(name) for code, name in _NAMES.items()}
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_CODES = {name: code for code, name in DTYPES.items()}
 
 # Two marks that no other writer leaves: this spacing, and more padding than alignment needs. A flipped bit
 # cannot erase both, so damage is told apart from a file that another tool rewrote with our metadata in it.
@@ -99,7 +98,7 @@ def key_for(name: str) -> str:
 
 def _spelling(tensor: Tensor) -> tuple[str, Shape]:
     """The dtype and shape as the header gives them. A dtype that the format lacks is stored as bytes."""
-    code, shape = _CODES.get(tensor.dtype), tensor.shape
+    code, shape = _CODES.get(dtypes.name(tensor.dtype)), tensor.shape
     if code == "F4" and shape:
         return code, (*shape[:-1], 2 * shape[-1])
     return ("U8", (tensor.nbytes,)) if code is None or code == "F4" else (code, shape)
@@ -119,7 +118,7 @@ class Layout:
         entries: dict[str, Entry] = {}
         offset = block = 0
         for name, tensor in self.tensors.items():
-            code, shape, end = _CODES.get(tensor.dtype, "F4"), tensor.shape, offset + tensor.nbytes
+            code, shape, end = _CODES.get(dtypes.name(tensor.dtype), "F4"), tensor.shape, offset + tensor.nbytes
             if code == "F4":
                 code, shape = _spelling(tensor)
             entries[key_for(name) if name[:1] == "_" else name] = Entry(code, shape, (offset, end))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ... import transfer
+from ... import dtypes, transfer
 from ...errors import UnsupportedError, damaged, parsing
 from ...stores import File
 from ...tensor import NUMPY, Origin
@@ -40,12 +40,12 @@ def read_file(file: File) -> Contents:
     tensors = dict.fromkeys(raw)
     offset, block, start = 0, 0, 8 + len(text)
     for name, entry in sorted(zip(raw, entries), key=lambda item: item[1].data_offsets):
-        dtype, shape = layout.DTYPES.get(entry.dtype), entry.shape
-        if dtype is None:
+        if entry.dtype not in layout.DTYPES:
             raise UnsupportedError(
                 f"{file.place}: tensor {name!r} has the dtype {entry.dtype!r}, which is not known here. "
                 "Upgrade tensorkeep, or save it in another dtype."
             )
+        dtype, shape = dtypes.parse(layout.DTYPES[entry.dtype]), entry.shape
         if entry.dtype == "F4" and shape:
             shape = (*shape[:-1], shape[-1] // 2)
         if len(shape) > 8 or min(shape, default=1) < 1:
