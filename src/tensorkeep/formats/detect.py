@@ -20,6 +20,7 @@ from ..errors import (
     parsing,
     some,
 )
+from ..stores import remembering
 from . import BUILT_IN, Format, by_extension, check_options, downloads, folders, named, plugins
 from .source import Source
 
@@ -37,6 +38,7 @@ class _DamagedOrUnknownError(DamagedCheckpointError, UnknownFormatError):
     """The name promises a checkpoint and the content does not show one. Either could be wrong."""
 
 
+@remembering()
 def read(source: Source, name: str | None, options: Mapping[str, Any]) -> Checkpoint:
     """Open a checkpoint in the named format, or in the one that its content shows."""
     try:
