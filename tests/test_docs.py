@@ -17,3 +17,12 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
         exec(compile(code, str(page), "exec"), namespace)
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_each_option_of_the_originals_names_a_test_that_exists():
+    defined = {
+        name for file in ROOT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", file.read_text("utf-8"))
+    }
+    rows = re.findall(r"^\|(?! Original| Caffe2 |---).*", (ROOT / "docs/originals.md").read_text("utf-8"), re.MULTILINE)
+    named = [set(re.findall(r"`(test_\w+)`", row)) for row in rows]
+    assert all(named) and set.union(*named) <= defined

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .tools.average import average
     from .tools.convert import convert
     from .tools.diff import diff
+    from .tools.stats import stats
 
 __version__ = "0.1.0"
 
@@ -52,6 +53,7 @@ _MODULES = {
     ".tools.average": ("average",),
     ".tools.convert": ("convert",),
     ".tools.diff": ("diff",),
+    ".tools.stats": ("stats",),
 }
 
 
@@ -101,5 +103,6 @@ __all__ = [
     "restore",
     "save",
     "save_async",
+    "stats",
     "verify",
 ]

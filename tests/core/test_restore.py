@@ -115,3 +115,10 @@ def test_damage_found_midway_says_that_the_state_is_partly_overwritten(tmp_path)
     flip(data_files(tmp_path / "c")[0], -1)
     with pytest.raises(tk.DamagedCheckpointError, match="tensor 'w'.*partly overwritten"):
         tk.restore(tmp_path / "c", {"w": np.zeros(100)})
+
+
+@pytest.mark.parametrize("format", ["tf-v1", "caffe2"])
+def test_plain_values_return_as_plain_from_formats_that_hold_only_tensors(tmp_path, format):
+    tk.save(tmp_path / "c", saved := {"step": 3, "note": "é", "rate": 0.5, "done": True}, format=format)
+    tk.restore(tmp_path / "c", state := {"step": 0, "note": "", "rate": 0.0, "done": False})
+    assert_same(state, saved)

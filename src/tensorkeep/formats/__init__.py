@@ -5,7 +5,9 @@ A format's module is imported only when it is needed, and defines:
 - `recognise(source) -> bool`, which decides from content, cheaply and without optional libraries;
 - `read(source, **options) -> Checkpoint`;
 - if it can be written, `write(checkpoint, place, **options) -> dict | None`, which returns details for
-  `SaveInfo`, and `SINGLE_FILE = True` if the result can be one file.
+  `SaveInfo`, and `SINGLE_FILE = True` if the result can be one file;
+- optionally `claim(checkpoint, others) -> bool`, asked of the last of several paths: whether the others are
+  parts of it, as a TF.js topology is, rather than checkpoints to merge with it.
 
 Other packages add such a module through an entry point: see `plugin` and docs/extending.md.
 """

@@ -36,7 +36,7 @@ class Attempt:
         return token + xxh3_64_hexdigest(os.fsencode(self.head.name + token))[:8]
 
     def _is_ours(self, name: str) -> bool:
-        found = re.fullmatch(r".*-([0-9a-f]{20})(-[0-9of-]+)?\.(safetensors|bin|zst|ckpt)", name)
+        found = re.fullmatch(r".*-([0-9a-f]{20})(-[0-9of-]+)?\.(safetensors|bin|pb|ckpt)", name)
         return found is not None and found[1] == self._signed(found[1][:12])
 
     def create(self, name: str, size: int | None = None) -> Writer:

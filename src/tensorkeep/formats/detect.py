@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import importlib.util
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -75,22 +74,15 @@ def _candidates(source: Source) -> Iterator[Format]:
         yield from plugins()
 
 
-def _recognise(source: Source, wanted: Format | None) -> Format | None:
+def recognise(source: Source, wanted: Format | None) -> Format | None:
     tried = set()
     for format in [wanted] if wanted else _candidates(source):
-        if format not in tried and _is_built(format):
+        if format not in tried:
             tried.add(format)
             with parsing(source, f"what looks like {format.name}", msgspec.DecodeError):
                 if format.module.recognise(source):
                     return format
     return None
-
-
-def _is_built(format: Format) -> bool:
-    try:
-        return importlib.util.find_spec(format.module_name, __package__) is not None
-    except ModuleNotFoundError:
-        return False
 
 
 def _failed_download(source: Source) -> CheckpointError | None:
@@ -102,11 +94,11 @@ def _failed_download(source: Source) -> CheckpointError | None:
 def _find(source: Source, wanted: Format | None) -> tuple[Format, Source]:
     if error := _failed_download(source):
         raise error
-    if format := _recognise(source, wanted):
+    if format := recognise(source, wanted):
         return format, source
     if source.is_folder and (found := _find_in_folder(source, wanted)):
         return found
-    if wanted and (other := _recognise(source, None) or _format_in_folder(source)):
+    if wanted and (other := recognise(source, None) or _format_in_folder(source)):
         raise UnknownFormatError(
             f"{source} is in the {other.name} format, not {wanted.name}. "
             f"Leave out format= (--format), or make it {other.name!r}."
@@ -122,7 +114,7 @@ def _find(source: Source, wanted: Format | None) -> tuple[Format, Source]:
     expected = by_extension(source.place.name)
     if error := downloads.blank(source.place, source.head) or _cut_short(source):
         raise error
-    if len(expected) == 1 and _is_built(expected[0]):
+    if len(expected) == 1:
         return expected[0], source
     start = f"it starts with {source.head[:16]!r}. Check that it is the right file and that it was copied whole."
     if expected:
@@ -166,9 +158,9 @@ def _sort(members: list[Source], wanted: Format | None) -> tuple[list[tuple[Form
     found, failed = [], []
     for member in members:
         expected = by_extension(member.place.name, [wanted]) if wanted else by_extension(member.place.name)
-        if not _failed_download(member) and (format := _recognise(member, wanted)):
+        if not _failed_download(member) and (format := recognise(member, wanted)):
             found.append((format, member))
-        elif expected and not (wanted and _recognise(member, None)):
+        elif expected and not (wanted and recognise(member, None)):
             # Anything may be called .bin or .pb, so those count only if there are signs of a checkpoint.
             signs = _failed_download(member) or downloads.blank(member.place, member.head) or _cut_short(member)
             if signs or not member.place.name.endswith((".bin", ".pb", ".index", ".json")):
@@ -203,5 +195,5 @@ def _nothing_in(source: Source) -> CheckpointError:
 
 def _has_checkpoint(folder: Source) -> bool:
     with suppress(CheckpointError):
-        return bool(folders.named_as_checkpoints(folder) or _recognise(folder, None))
+        return bool(folders.named_as_checkpoints(folder) or recognise(folder, None))
     return False

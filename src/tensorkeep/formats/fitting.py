@@ -1,8 +1,9 @@
-"""Fitting a checkpoint to a format that holds only named tensors of a few dtypes, and JSON beside them."""
+"""Fitting a checkpoint to another format: named tensors of a few dtypes, JSON beside them, shards of a size."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from .. import dtypes
 from ..checkpoint import Checkpoint
 from ..dtypes import Array, DType
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, UsageError
 from ..tensor import Tensor, from_array
 
 # The dtypes that may stand for each plain value, best first.
@@ -88,3 +89,11 @@ def _item(value: Any) -> Any:
     if isinstance(value, np.bool | np.integer | np.float16 | np.float32):
         return value.item()
     raise TypeError(f"it contains a {type(value).__name__}")
+
+
+def parse_size(size: int | str) -> int:
+    """A count of bytes, or text such as '5GB' or '500MiB'."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if found is None or float(found[1]) <= 0:
+        raise UsageError(f"{size!r} is not a size. Give a number of bytes, or text such as '5GB' or '500MiB'.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))

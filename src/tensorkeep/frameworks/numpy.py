@@ -13,7 +13,7 @@ from ..tensor import NUMPY, Origin, Tensor, empty, from_array
 from ..tree import Tagged, Tree
 from .adapter import Adapter, Arrays, Container, Later
 from .capture import Capture, refuse
-from .python import Generator
+from .python import Generator, Scalar
 
 _BIG_ENDIAN = Origin(big_endian=True)
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -109,7 +109,7 @@ def adapter(cls: type) -> Adapter | None:
     if issubclass(cls, np.ndarray):
         return _Masked() if hasattr(cls, "fill_value") else ARRAYS
     if issubclass(cls, np.generic | np.dtype):
-        return Adapter()
+        return Scalar()
     if not cls.__module__.startswith("numpy.random"):  # which is slow to import
         return None
     if cls is np.random.Generator:

@@ -14,6 +14,8 @@ from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from .. import dtypes
 from ..checkpoint import Checkpoint
 from ..tensor import BufferTensor, Tensor
@@ -28,7 +30,24 @@ _INLINE_BYTES = 1 << 16
 _FACTORIES = {factory.__name__: factory for factory in (int, float, str, list, set, dict)}
 
 
-class _Bytes(Adapter):
+class Scalar(Adapter):
+    """Formats with no plain values keep them as 0-d tensors, which a plain target takes back as plain values."""
+
+    def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
+        later = plan.build(stored, name)
+        if not isinstance(stored, Tensor) or stored.shape or stored.origin.framework != "numpy":
+            return later
+        return lambda: _plain_like(target, later()) if isinstance(later(), np.ndarray) else later()
+
+
+def _plain_like(target: Any, array: Any) -> Any:
+    if isinstance(target, np.generic):
+        return array[()]
+    value = array.item()
+    return value.decode(errors="surrogateescape") if isinstance(target, str) and isinstance(value, bytes) else value
+
+
+class _Bytes(Scalar):
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
         if len(value) <= _INLINE_BYTES:
             return copy.copy(value)
@@ -241,6 +260,8 @@ def adapter(cls: type) -> Adapter:
         return _Bytes()
     if issubclass(cls, set | frozenset):
         return _Set()
+    if cls in (bool, int, float, complex, str):
+        return Scalar()
     if cls in SCALARS or values.codec_for(cls):
         return Adapter()
     if issubclass(cls, Tensor | Checkpoint):

@@ -94,7 +94,7 @@ def run(function: Callable[[T], object], items: Sequence[T], threads: int = THRE
 
 def ordered(function: Callable[[T], R], items: Iterable[T], ahead: int = CORES + 1) -> Iterator[R]:
     """Like `map`, with up to `ahead` results being worked out in parallel. Make each item worth a thread."""
-    if _in_worker():
+    if ahead < 2 or _in_worker():
         yield from map(function, items)
         return
     tasks: deque[Task[R]] = deque()

@@ -81,19 +81,6 @@ def raw(span: Span, dtype: DType, shape: Shape, name: str) -> Tensor:
     return transfer.StoredTensor(dtype, shape, span.size, span.file, span.start, name)
 
 
-def _decode_narrow(data: bytes, dtype: DType) -> Array:
-    """`varint.decode_array` for 16 bits or fewer, several times sooner: decode at every byte, then pick the starts."""
-    stored = np.frombuffer(b"\0" + data + b"\0\0", np.uint8)
-    wide, more = stored.astype(np.uint16) & 127, stored > 127
-    values = wide[3:] << 7
-    values *= more[2:-1]
-    values |= wide[2:-1]
-    values <<= 7
-    values *= more[1:-2]
-    values |= wide[1:-2]
-    return _from_bits(values.take(np.flatnonzero(~more[:-3])), dtype)
-
-
 def _from_bits(values: Array, dtype: DType) -> Array:
     return values.astype(bool if dtype.kind == "b" else f"u{dtype.itemsize}", copy=False).view(dtype)
 
@@ -137,7 +124,7 @@ class Varints(Tensor):
             index, at = self._seek(first)
             done = 0
             for data in self._runs(at):
-                values = (_decode_narrow if self.dtype.itemsize <= 2 else varint.decode_array)(data, self.dtype)
+                values = varint.decode_array(data, self.dtype)
                 skip = max(0, first - index)
                 wanted = values[skip : last - index]
                 if self.tag is not None:

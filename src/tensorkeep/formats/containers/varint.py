@@ -82,7 +82,7 @@ def decode_array(data: Bytes, dtype: DType = _UINT64) -> Array:
     while at < len(stored):
         run = stored[at : at + 4 * _RUN]
         run = run[: whole(run.data)]
-        values = _decode_run(run, dtype.itemsize)
+        values = _decode_narrow(run) if dtype.itemsize <= 2 else _decode_run(run, dtype.itemsize)
         out[done : done + len(values)] = values
         at, done = at + len(run), done + len(values)
     return out.view(dtype)
@@ -98,10 +98,23 @@ def _steps(width: int) -> list[tuple[int, int]]:
     return [(_every((1 << 7 * gap) - 1, 2 * gap, width), gap) for gap in (1, 2, 4) if gap < width]
 
 
+def _decode_narrow(run: Array) -> Array:
+    """The low 16 bits, several times sooner than by words: decode at every byte, then pick the starts."""
+    stored = np.concatenate([np.zeros(1, BYTE), run, np.zeros(2, BYTE)])
+    wide, more = stored.astype(np.uint16) & 127, stored > 127
+    values = wide[3:] << 7
+    values *= more[2:-1]
+    values |= wide[2:-1]
+    values <<= 7
+    values *= more[1:-2]
+    values |= wide[1:-2]
+    return values.take(np.flatnonzero(~more[:-3]))
+
+
 def _decode_run(run: Array, itemsize: int) -> Array:
     padded = np.concatenate([np.zeros(1, BYTE), run, np.zeros(MOST, BYTE)])
     starts = np.flatnonzero(padded[: len(run)] < 128)
-    width = 4 if itemsize <= 2 else 8
+    width = 8
     # Take a whole word at each start, and clear what lies past the first byte without a high bit.
     words = np.ndarray(len(run), f"<u{width}", padded, 1, (1,)).take(starts)
     ends = ~words & _every(128, 1, width)

@@ -6,6 +6,7 @@ from ...checkpoint import Checkpoint
 from ...stores import Place
 from ...tree.codec import is_text
 from ..attempt import single_file
+from ..fitting import parse_size
 from ..source import Source
 from . import layout, record, shards
 from .single import read_file
@@ -57,7 +58,7 @@ def write(checkpoint: Checkpoint, place: Place, *, max_shard_size: int | str | N
         place = place / f"model{_EXTENSION}"
     index = _index_of(place)
     if max_shard_size is not None:
-        shards.write(index, tensors, metadata, text, shards.parse_size(max_shard_size))
+        shards.write(index, tensors, metadata, text, parse_size(max_shard_size))
         place.remove()  # every reader would prefer the single file that these shards replace
         place.parent.sync()
         return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +9,11 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from ...checkpoint import Checkpoint
-from ...errors import UsageError, damaged
+from ...errors import damaged
 from ...stores import Place
 from ...tensor import Tensor
 from ...transfer import StoredTensor
-from ...transfer.workers import batches
+from ...transfer.workers import THREADS, batches, ordered
 from ..attempt import attempt
 from ..source import Source
 from . import layout, record
@@ -28,14 +27,6 @@ class Index(msgspec.Struct, kw_only=True):
     weight_map: dict[str, str]
 
 
-def parse_size(size: int | str) -> int:
-    """A count of bytes, or text such as '5GB' or '500MiB'."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if found is None or float(found[1]) <= 0:
-        raise UsageError(f"{size!r} is not a size. Give a number of bytes, or text such as '5GB' or '500MiB'.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
-
-
 def _seal(text: str, seals: list[str | None]) -> str:
     """Binds the index to the very shards that were written with it."""
     return xxh3_128_hexdigest((text + "".join(sorted(map(str, seals)))).encode())
@@ -43,7 +34,9 @@ def _seal(text: str, seals: list[str | None]) -> str:
 
 def read(source: Source) -> Checkpoint:
     index: Index = source.json(Index)
-    shards = {name: read_file(source.open_member(name)) for name in dict.fromkeys(index.weight_map.values())}
+    names = list(dict.fromkeys(index.weight_map.values()))
+    ahead = 1 if source.place.local_path else THREADS  # each header is a round trip or two on a remote store
+    shards = dict(zip(names, ordered(lambda name: read_file(source.open_member(name)), names, ahead)))
     tensors: dict[str, StoredTensor] = {}
     for name, shard in index.weight_map.items():
         if name not in shards[shard].tensors:

@@ -88,7 +88,7 @@ def claim(checkpoint: Checkpoint, others: Sequence[Source]) -> bool:
     if len(others) != 1 or not others[0].is_file or isinstance(checkpoint.metadata.get(manifest.TOPOLOGY), dict):
         return False
     (topology,) = others
-    found = detect._recognise(topology, None)
+    found = detect.recognise(topology, None)
     formats = [found] if found else by_extension(topology.place.name)
     if formats and "tf-graph" not in [format.name for format in formats]:
         return False

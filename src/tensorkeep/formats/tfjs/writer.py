@@ -20,7 +20,7 @@ from ...transfer.stored import read_bytes
 from ...tree.naming import matcher
 from .. import fitting
 from ..attempt import Attempt, attempt
-from ..safetensors.shards import parse_size
+from ..fitting import parse_size
 from ..source import Source
 from . import manifest, quantization, strings
 from .manifest import Group, Rest, Weight

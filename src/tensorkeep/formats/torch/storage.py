@@ -35,7 +35,7 @@ DTYPES = frozenset(
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
 )
 _HELD = {
-    f"{cls}Storage": dtypes.parse(name)
+    f"{cls}Storage": name
     for cls, name in [
         *zip(CLASSES.values(), CLASSES),
         *QUANTIZED.items(),
@@ -59,7 +59,8 @@ class Storage:
             raise ValueError(f"it has a storage of the unknown kind {kind!r}")
         if type(count) is not int or count < 0:
             raise ValueError("a storage has an impossible size")
-        self.kind, self.key, self.device, self.dtype = kind.removesuffix("Storage"), str(key), device, _HELD[kind]
+        self.kind, self.key, self.device = kind.removesuffix("Storage"), str(key), device
+        self.dtype = dtypes.parse(_HELD[kind])
         self.start, self.nbytes = 0, count * self.dtype.itemsize
 
     def narrow(self, offset: int, count: int) -> None:

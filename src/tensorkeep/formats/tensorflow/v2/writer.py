@@ -23,8 +23,7 @@ from ....transfer.workers import batches
 from ...attempt import single_file
 from ...containers import crc32c, protobuf, varint
 from ...containers.table import Table, TableWriter
-from ...fitting import byte_strings
-from ...safetensors.shards import parse_size
+from ...fitting import byte_strings, parse_size
 from .. import paths, protos, strings, writable
 from ..writable import Entry
 from .reader import read_header
