@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,9 @@ class Builder:
             raise UsageError(f"{name!r} has been added already. Give each tensor a name of its own.")
         tensor = _as_tensor(array, name)
         # Only the writer knows what it can hold, so it is tried on a corner of the first tensor of each kind.
-        kind = (tensor.dtype, len(tensor.shape), len(name), name.isprintable())
-        if kind not in self._accepted:
+        # Options may treat each name differently.
+        kind = (tensor.dtype, len(tensor.shape), len(name), re.sub(r"[A-Za-z0-9_./]", "", name))
+        if self._options or kind not in self._accepted:
             corner = Window(tensor, tuple(slice(0, min(1, side)) for side in tensor.shape))
             dumps({name: corner}, self.format, **self._options)
             self._accepted.add(kind)

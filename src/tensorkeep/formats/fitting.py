@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ import numpy as np
 from .. import dtypes
 from ..checkpoint import Checkpoint
 from ..dtypes import Array, DType
-from ..errors import UnsupportedError, UsageError
+from ..errors import CheckpointWarning, UnsupportedError, UsageError, some
 from ..tensor import Tensor, from_array
+from ..tree import ROOT_NAME, Tagged, Tree, children, spell
 
 # The dtypes that may stand for each plain value, best first.
 _STAND_INS = {bool: ("bool",), int: ("int64", "int32"), float: ("float64", "float32"), complex: ("complex64",)}
@@ -62,6 +64,27 @@ def _stand_in(value: Any, held: Sequence[str]) -> Tensor | None:
     return None
 
 
+def warn_of_losses(checkpoint: Checkpoint, where: object, format: str, kept: Collection[str] | None = ()) -> None:
+    """Say what a format of named tensors leaves out. `kept` are the metadata's keys that it holds, or None for all."""
+    # Hugging Face's `format` only names the framework that wrote the file.
+    keys = () if kept is None else checkpoint.metadata.keys() - {"format", *kept}
+    lost = [f"the metadata {some(key for key in checkpoint.metadata if key in keys)}"] if keys else []
+    if sparse := list(_sparse(checkpoint.tree, "")):
+        lost.append(f"the shape and layout of the sparse {some(sparse)} (only indices and values are written)")
+    if lost:
+        message = f"{where}: {format} has no place for {', or '.join(lost)}. To keep everything, use safetensors."
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+
+
+def _sparse(node: Tree, prefix: str) -> Iterator[str]:
+    if type(node) is Tagged and node.kind == "torch.sparse":
+        yield prefix[:-1] or ROOT_NAME
+        return
+    for key, child in (children(node) or {}).items():
+        if type(child) in (dict, list, tuple, Tagged):
+            yield from _sparse(child, f"{prefix}{spell(key)}/")
+
+
 def is_text(dtype: DType) -> bool:
     return dtype.kind in "OTSU"
 
@@ -81,7 +104,7 @@ def metadata_json(value: Any, where: object, key: str) -> bytes:
     except (TypeError, ValueError) as error:
         raise UnsupportedError(
             f"{where}: this format keeps metadata as JSON, which cannot hold {key!r} ({error}). "
-            "Pass metadata= without it."
+            "Pass metadata= without it (-o metadata={} on the command line)."
         ) from None
 
 

@@ -12,7 +12,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from ..checkpoint import Checkpoint
-from ..errors import NotFoundError, StorageError, UsageError, damaged, parsing
+from ..errors import DamagedCheckpointError, NotFoundError, StorageError, UsageError, damaged, parsing
 from ..formats import native
 from ..formats.native import manifest
 from ..formats.source import Source
@@ -26,6 +26,7 @@ DEFAULT_NAME = "step-%08d"
 SETTINGS = "tensorkeep-run.json"
 SET_ASIDE = "set-aside"
 _SIDECAR = ".run.json"
+_INDEX = ".index.json"
 _NUMBER = r"%0?\d*l{0,2}[diu]"
 
 
@@ -61,8 +62,11 @@ class Folder:
         parts = [part.replace("\0", "%") for part in re.split(_NUMBER, name.replace("%%", "\0"))]
         if len(parts) != 2 or re.search(r"[/\\]|%", re.sub(f"%%|{_NUMBER}", "", name)):
             raise UsageError(f"name={name!r} must be a file name with one place for the step, such as 'c_%05d'.")
-        # A TensorFlow bundle is several files with one prefix.
-        self._pattern = re.compile(rf"{re.escape(parts[0])} *(\d+){re.escape(parts[1])}(\.index)?")
+        if format == "tfjs" and name.lower().endswith(".json"):  # its weights would lie among the other steps'
+            raise UsageError(f"name={name!r} names a file, and a TF.js step is a folder. Use one such as 'model-%05d'.")
+        # A step of several files shows by its index, and one that was never finished by its sidecar.
+        endings = "" if format == "native" else "|".join(map(re.escape, (".index", _INDEX, _SIDECAR)))
+        self._pattern = re.compile(rf"{re.escape(parts[0])} *(\d+){re.escape(parts[1])}({endings})?")
         self._template = re.sub(r"(%0?\d*)l{1,2}([diu])", r"\1\2", name)
 
     @classmethod
@@ -97,7 +101,7 @@ class Folder:
         with suppress(NotFoundError, ValueError):
             if _read_json(self._sidecar(number), _Sidecar).files is None:
                 return False
-        return bool(self._members(number))
+        return self._has_head(number)
 
     def newest_first(self) -> Iterator[int]:
         return filter(self.is_committed, reversed(self.numbers()))
@@ -105,11 +109,24 @@ class Folder:
     def _sidecar(self, number: int) -> Place:
         return self.place / (self.step(number).name + _SIDECAR)
 
-    def _members(self, number: int) -> list[str]:
+    def _layout(self, number: int) -> tuple[list[str], str | None]:
+        """The names that a step may be opened by, and a pattern for the shards that lie beside them."""
         name = self.step(number).name
-        if self.format != "tf-v2":
-            return [name] if self.step(number).info() else []
-        return [entry for entry in self.place.names() if entry.startswith((name + ".index", name + ".data-"))]
+        if self.format == "tf-v2":
+            prefix = name.removesuffix(".index")
+            return [prefix + ".index"], re.escape(prefix) + r"\.data-\d+-of-\d+"
+        if self.format == "safetensors" and (file := name.removesuffix(_INDEX)).endswith(".safetensors"):
+            stem = re.escape(file.removesuffix(".safetensors"))
+            return [file, file + _INDEX], stem + r"(-[0-9a-f]{20})?-\d+-of-\d+\.safetensors"
+        return [name], None
+
+    def _has_head(self, number: int) -> bool:
+        return any((self.place / name).info() for name in self._layout(number)[0])
+
+    def _members(self, number: int) -> list[str]:
+        heads, shards = self._layout(number)
+        beside = [name for name in self.place.names() if re.fullmatch(shards, name)] if shards else []
+        return [name for name in heads if (self.place / name).info()] + beside
 
     def files(self, number: int) -> list[str]:
         """The step's files, as paths within the run."""
@@ -131,12 +148,17 @@ class Folder:
 
     def write(self, number: int, checkpoint: Checkpoint, record: Any, save: Callable[[Checkpoint], T]) -> T:
         """Commit a step together with its record."""
+        checkpoint.extras = {**checkpoint.extras, "run": record}  # a copy of the step keeps it, if the format can
         if self.format == "native":
-            checkpoint.extras = {**checkpoint.extras, "run": record}
             return save(checkpoint)
         sidecar = _Sidecar(encoded := codec.encode(record), _checksum(encoded))
         self._sidecar(number).write(msgspec.json.encode(sidecar))  # says that the step is not whole yet
         result = save(checkpoint)
+        if not self._has_head(number):
+            raise UsageError(
+                f"{self.step(number)}: with these options the {self.format} writer chose another name, so the run "
+                "could not find the step again. Leave out the options that name files, such as step=."
+            )
         sidecar.files = self.files(number)
         self._sidecar(number).write(msgspec.json.encode(sidecar))
         return result
@@ -160,7 +182,7 @@ class Folder:
 
     def sweep(self, number: int) -> None:
         """Remove what a save or a removal that died has left."""
-        with suppress(StorageError):
+        with suppress(StorageError, DamagedCheckpointError):
             self.remove(number)
 
     def set_aside(self, number: int, why: str) -> Place:

@@ -15,10 +15,11 @@ from .. import dtypes, transfer
 from ..api.opening import Readable, open, retrying
 from ..checkpoint import Checkpoint
 from ..errors import UsageError
+from ..formats.fitting import is_text
 from ..tensor import Shape, Tensor
 from ..transfer.buffers import collector_paused
 from .movement import Movement, Tolerance, between, known_equal, movements
-from .values import plain, same_value
+from .values import plain, same_text, same_value
 
 #: In the order in which they are listed.
 KINDS = ("changed", "reshaped", "renamed", "removed", "added")
@@ -135,6 +136,10 @@ def _compare(pairs: list[_Pair], tolerance: Tolerance | None) -> list[Change]:
             changes += _compare_values(_Pair(name, plain(old), plain(new)), tolerance, same_value(old, new))
         elif old.shape != new.shape:
             changes.append(Change(name, "reshaped", _shown(old), _shown(new)))
+        elif old.dtype != new.dtype and is_text(old.dtype) and is_text(new.dtype):
+            # Each format has a dtype of its own for the same strings.
+            differing = sum(not same_text(x, y) for x, y in zip(old.read().flat, new.read().flat))
+            changes += [Change(name, "changed", _shown(old), _shown(new), differing=differing)] * bool(differing)
         elif old.dtype != new.dtype and not (dtypes.is_number(old.dtype) and dtypes.is_number(new.dtype)):
             changes.append(_changed(pair))
         elif not (old.size and old.dtype.itemsize):

@@ -21,14 +21,20 @@ def plain(leaf: Any) -> Any:
     return leaf
 
 
+def same_text(a: str | bytes, b: str | bytes) -> bool:
+    """Text is the same as its UTF-8, since most formats have only byte strings."""
+    a, b = (text.encode(errors="surrogatepass") if isinstance(text, str) else text for text in (a, b))
+    return a == b
+
+
 def same_value(a: Any, b: Any) -> bool:
     """Tensors are the same bit for bit. Plain values are the same if equal, and NaN is the same as NaN."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a is b or transfer.equal(a, b)
     stored_as_tensor = isinstance(a, Tensor) or isinstance(b, Tensor)
     a, b = plain(a), plain(b)
-    if stored_as_tensor and {type(a), type(b)} == {str, bytes}:  # most formats have only byte strings
-        a, b = (text.encode(errors="surrogatepass") if type(text) is str else text for text in (a, b))
+    if stored_as_tensor and {type(a), type(b)} == {str, bytes}:
+        return same_text(a, b)
     if type(a) is not type(b):
         return False
     if type(a) in (list, tuple):

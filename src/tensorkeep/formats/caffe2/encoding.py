@@ -23,7 +23,7 @@ from ...tree.naming import matcher
 from ..containers import varint
 from ..containers.crc32c import Bytes
 from ..containers.protobuf import MAX_MESSAGE, delimited, header, integer
-from ..fitting import byte_strings, is_text, tensors_of
+from ..fitting import byte_strings, is_text, tensors_of, warn_of_losses
 from . import schema
 from .schema import protos
 
@@ -93,6 +93,8 @@ class Plan:
             self._add(name, tensor, note)
         if not self.chunks:
             raise UnsupportedError(f"{where}: there is nothing to save, and an empty database looks like a failed one.")
+        notes = [key for key in checkpoint.metadata if str(key).startswith(schema.NOTE)]
+        warn_of_losses(checkpoint, where, "Caffe2", notes)
 
     def _add(self, name: str, tensor: Tensor, note: _Note | None) -> None:
         key, size = name.encode(), tensor.size

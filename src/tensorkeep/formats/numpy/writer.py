@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,14 @@ import numpy as np
 from ... import dtypes
 from ...checkpoint import Checkpoint
 from ...dtypes import DType
-from ...errors import CheckpointWarning, UnsupportedError, some
+from ...errors import UnsupportedError, some
 from ...stores import Place
 from ...tensor import Tensor, from_array
 from ...transfer import Stream
 from ...tree import untagged
 from ..attempt import single_file
 from ..containers.zip_writer import write_zip
+from ..fitting import warn_of_losses
 from . import npy
 
 _EXCLUDE = "Leave it out with exclude= (--exclude)"
@@ -31,9 +31,7 @@ def write(checkpoint: Checkpoint, place: Place, *, compress: bool = False) -> No
             f"{place}: a .npy file holds one uncompressed array, and this state has {some(arrays) or 'none'}. "
             "Write a .npz file, or choose one with select= (--select)."
         )
-    if lost := [key for key in checkpoint.metadata if key != "format"]:
-        message = f"{place}: NumPy's files have no place for metadata, so {some(lost)} will not be kept."
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
+    warn_of_losses(checkpoint, place, "a NumPy file")
     if is_archive:
         with write_zip(single_file(place)) as archive:
             for name, tensor in arrays.items():

@@ -46,4 +46,7 @@ def entries(checkpoint: Checkpoint, where: object, format: str, holds: Collectio
         if isinstance(quantized, dict) and quantized.get(name) == f"q{type.name}" and quantized[name] in holds:
             type = protos.BY_NAME[quantized[name]]
         found.append(Entry(name, name.encode(), type, tensor))
+    # The note of quantized types is kept if the format has each of them.
+    has_types = isinstance(quantized, dict) and all(str(type) in holds for type in quantized.values())
+    fitting.warn_of_losses(checkpoint, where, format, [protos.QUANTIZED] * has_types)
     return found

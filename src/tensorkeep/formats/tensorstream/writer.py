@@ -17,6 +17,7 @@ from ...stores import Place, Writer
 from ...tensor import CHUNK, Tensor, raw_bytes
 from ...transfer import progress
 from .. import attempt, fitting
+from ..occupied import refuse_other_format
 from . import document, layout, packing
 from .document import quoted
 
@@ -54,10 +55,12 @@ def write(
     strings = {name: _list(place, name, tensor) for name, tensor in tensors.items() if fitting.is_text(tensor.dtype)}
     # Deflating takes ten times as long as all the rest, and saves about 7% of trained weights.
     level = zlib.Z_DEFAULT_COMPRESSION if compress else zlib.Z_NO_COMPRESSION
+    fitting.warn_of_losses(checkpoint, place, "TensorStream", kept=None)
 
     if single_file:
         _write_variables(attempt.single_file(place), header, tensors, strings, level)
         return {"step": step, "file": str(place)}
+    refuse_other_format(place, "tensorstream")
     file = place / layout.file_for(step)
     with attempt.attempt(place / layout.META, lambda _: ()) as current, ExitStack() as last:
         if text:  # until the commit, the old step's dtypes may rest on the old graph

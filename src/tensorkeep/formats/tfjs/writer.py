@@ -21,6 +21,7 @@ from ...tree.naming import matcher
 from .. import fitting
 from ..attempt import Attempt, attempt
 from ..fitting import parse_size
+from ..occupied import refuse_other_format
 from ..source import Source
 from . import manifest, quantization, strings
 from .manifest import Group, Rest, Weight
@@ -56,6 +57,9 @@ def write(
         raise UsageError(f"{place}: {size:,} bytes would take over {_MOST_SHARDS:,} shards. Raise max_shard_size.")
 
     head = _head(place, binary is not None)
+    if head != place:
+        refuse_other_format(place, "tfjs")
+    fitting.warn_of_losses(checkpoint, place, "TF.js", kept=None)
     with attempt(head, partial(_files_of, keeping=binary)) as current:
         paths, writer = _shards(current, size, most)
         with transfer.Stream(writer) as out:

@@ -33,9 +33,10 @@ def write(checkpoint: Checkpoint, place: Place) -> None:
         raise UnsupportedError(f"{place}: torch files are not written in shards. Write one file, or use safetensors.")
     for name, tensor in checkpoint.distinct.items():
         if dtypes.name(tensor.dtype) not in DTYPES:
+            cast = ", or cast it with --dtype" if dtypes.is_number(tensor.dtype) else ""
             raise UnsupportedError(
                 f"{place}: torch has no dtype for {name!r}, which is {dtypes.name(tensor.dtype)}. "
-                "Leave it out with exclude= (--exclude), or cast it with --dtype."
+                f"Leave it out with exclude= (--exclude){cast}."
             )
     tensors = list(checkpoint.distinct.values())
     pickled = _Pickler(tensors).dumps(checkpoint.tree)
