@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ _EXACT_INTEGERS = 1 << 63
 _NESTED = frozenset({dict, list})
 _MANY = 100
 _MARK = b'"$"'
+# A tag is a level too, and so are the parts of a plain value.
+_DEEPEST = 2 * MAX_DEPTH + 20
 
 
 def encode(node: Tree, numbers: Mapping[int, int] | None = None) -> Any:
@@ -61,6 +64,14 @@ def _is_json(node: Any) -> bool:
         return False
 
 
+def _height(node: Any) -> int:
+    """How deep JSON values nest. The collector lists the children of a whole level at C speed."""
+    height, level = 0, [node]
+    while level := gc.get_referents(*level):
+        height += 1
+    return height
+
+
 def decode(node: Any, tensors: Sequence[Tensor] = (), depth: int = 0) -> Tree:
     """The inverse of `encode`. Malformed data raises what `errors.parsing` expects."""
     if type(node) is dict:
@@ -69,10 +80,11 @@ def decode(node: Any, tensors: Sequence[Tensor] = (), depth: int = 0) -> Tree:
             return tensors[kind]
     elif type(node) is not list or _NESTED.isdisjoint(map(type, node)):
         return node
-    if len(node) > _MANY and _MARK not in msgspec.json.encode(node):
-        return node
-    if depth > 2 * MAX_DEPTH + 20:  # a tag is a level too, and so are the parts of a plain value
+    is_plain = len(node) > _MANY and _MARK not in msgspec.json.encode(node)
+    if depth + (_height(node) if is_plain else 0) > _DEEPEST:
         raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
+    if is_plain:
+        return node
     if type(node) is list:
         return [decode(child, tensors, depth + 1) for child in node]
     if kind is None:
