@@ -13,6 +13,7 @@ import io
 import json
 import multiprocessing
 import os
+import pickletools
 import pkgutil
 import random
 import resource
@@ -34,9 +35,10 @@ LARGEST_READ = 16 << 20
 MEMORY = 3 << 30
 SECONDS_AN_INPUT = 30
 ODD_VALUES = [None, True, -1, 0, 1, 2**31, 2**63, 10**30, 0.5, "", "..", "\0", "$", [], [[]], [0] * 70, {}, {"$": 0}]
+ODD_OPCODES = [b"N", b")", b"]", b"}", b"K\0", b"J\xff\xff\xff\xff", b"J\xff\xff\xff\x7f", b"C\1x", b"\x8c\0", b"2"]
 
 Target = collections.namedtuple("Target", "case name contents rebuild")
-Case = collections.namedtuple("Case", "label files paths dtypes")
+Case = collections.namedtuple("Case", "format files paths dtypes")
 
 
 def write_samples(folder):
@@ -54,16 +56,17 @@ def find_cases(folders):
         if "open" in fields and all(path.stat().st_size <= LARGEST_FILE for path in paths):
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
             opened = [fields["open"]] if isinstance(fields["open"], str) else fields["open"]
-            yield Case(f"{folder.parent.name}/{folder.name}", files, opened, fields.get("dtypes"))
+            case = Case(None, files, opened, fields.get("dtypes"))
+            yield case._replace(format=read(case, files))
 
 
-def parts(data):
+def parts(file, data):
     """What can be changed in a file, each with the function that puts a file with right checksums around it."""
     if data.startswith(b'{"tensorkeep":"'):
         yield data, sealed
         return
     yield data, bytes
-    if data.startswith(b"PK\3\4"):
+    if data.startswith(b"PK\3\4") and not file.endswith(".distcp"):  # which is several, at recorded offsets
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
         for name in [name for name in members if name.endswith((".pkl", ".npy", ".json"))][:4]:
@@ -106,7 +109,9 @@ def change_json(node, chance):
     if isinstance(node, str) and node.startswith("{"):
         return json.dumps(change_json(json.loads(node), chance))
     if not (node and isinstance(node, dict | list)) or chance.random() < 0.1:
-        return node + chance.choice([-1, 1]) if type(node) is int and chance.random() < 0.5 else chance.choice(ODD_VALUES)
+        return (
+            node + chance.choice([-1, 1]) if type(node) is int and chance.random() < 0.5 else chance.choice(ODD_VALUES)
+        )
     key = chance.choice(list(node) if isinstance(node, dict) else range(len(node)))
     if chance.random() < 0.07:
         del node[key]
@@ -115,11 +120,27 @@ def change_json(node, chance):
     return node
 
 
+def change_pickle(data, chance):
+    """Puts another value in the place of one, which a change of bytes seldom does without breaking the rest."""
+    stream, steps = io.BytesIO(data), []
+    while len(steps) < 5000 and data.startswith(b"\x80", stream.tell()):  # old torch files have several
+        steps += [(opcode, at, stream.tell()) for opcode, _, at in pickletools.genops(stream)]
+    values = [data[at:end] for opcode, at, end in steps if opcode.stack_after and not opcode.stack_before]
+    end = chance.choice(steps)[2]
+    return data[:end] + b"0" + chance.choice(chance.choice([ODD_OPCODES, values])) + data[end:]  # b"0" pops
+
+
 class Fuzzer:
     def __init__(self, cases, scratch, seconds):
         self.targets = [
-            Target(case, name, *part) for case in cases for name, data in case.files.items() for part in parts(data)
+            Target(case, name, *part)
+            for case in cases
+            for name, data in case.files.items()
+            for part in parts(name, data)
         ]
+        self.by_format = collections.defaultdict(list)
+        for number, target in enumerate(self.targets):
+            self.by_format[target.case.format].append(number)
         self.scratch, self.end = scratch, time.monotonic() + seconds
         self.runs, self.findings = 0, set()
 
@@ -129,17 +150,22 @@ class Fuzzer:
     def mutate(self, data, most, seed):
         chance = random.Random(seed)
         if len(data) < 3 or chance.random() < 0.3:  # or the formats with the most branches would take all the time
-            choice = chance.randrange(len(self.targets)).to_bytes(2, "little")
+            choice = chance.choice(chance.choice(list(self.by_format.values()))).to_bytes(2, "little")
             data = choice + self.target(choice).contents
         choice, contents = data[:2], data[2:]
         if contents.startswith((b"{", b"[")) and chance.random() < 0.7:
             with contextlib.suppress(ValueError, RecursionError):
                 changed = change_json(json.loads(contents), chance)
                 return (choice + json.dumps(changed, separators=(",", ":")).encode())[:most]
+        if contents.startswith(b"\x80") and chance.random() < 0.7:
+            with contextlib.suppress(ValueError, IndexError):
+                return (choice + change_pickle(contents, chance))[:most]
         if chance.random() < 0.5:  # keep the length, and with it every offset
             at = chance.randrange(len(contents) + 1)
             part = contents[at : at + 64] or b"\0"
-            return (choice + contents[:at] + atheris.Mutate(part, len(part)).ljust(len(part)) + contents[at + 64 :])[:most]
+            return (choice + contents[:at] + atheris.Mutate(part, len(part)).ljust(len(part)) + contents[at + 64 :])[
+                :most
+            ]
         return choice + atheris.Mutate(contents, most - 2)
 
     def run(self, data):
@@ -167,7 +193,7 @@ class Fuzzer:
             for name, contents in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(contents)
-            print(f"FOUND in {target.case.label}, {target.name}: open {target.case.paths} in {folder}")
+            print(f"FOUND in {target.case.format}, {target.name}: open {target.case.paths} in {folder}")
             print("".join(traceback.format_exception(error, limit=-4, chain=False))[-2000:], flush=True)
 
 
@@ -185,6 +211,7 @@ def read(case, files):
                     tensor[1:] if tensor.shape else tensor.read()
             tk.load(checkpoint, framework="numpy")
             tk.verify(checkpoint)
+        return checkpoint.format
 
 
 def main(seconds, *folders):
@@ -199,13 +226,13 @@ def main(seconds, *folders):
     writer.join()
     if writer.exitcode:
         sys.exit("The seeds could not be written.")
+    warnings.simplefilter("ignore")
     cases = find_cases([scratch / "corpus" / "samples", Path(__file__).parent / "data", *folders])
     fuzzer = Fuzzer(cases, scratch, float(seconds))
     (inputs := scratch / "corpus" / "inputs").mkdir()
     for number, target in enumerate(fuzzer.targets):
         (inputs / str(number)).write_bytes(number.to_bytes(2, "little") + target.contents)
     ignore_crcs()
-    warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     options = [f"-timeout={SECONDS_AN_INPUT}", f"-max_len={2 * LARGEST_FILE}", f"-artifact_prefix={scratch}/"]
     atheris.Setup([sys.argv[0], "-verbosity=0", *options, str(inputs)], fuzzer.run, custom_mutator=fuzzer.mutate)

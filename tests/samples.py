@@ -141,11 +141,11 @@ def keras_archive(folder):
     return "m.keras"
 
 
-def graph_def(length, values):
+def graph_def(length, values, name=b"w"):
     """A GraphDef of one float32 constant, spelt out because importing TensorFlow takes longer than these tests."""
     tensor = integer(1, 1) + delimited(2, delimited(2, integer(1, length))) + delimited(5, np.float32(values).tobytes())
     value = delimited(1, b"value") + delimited(2, delimited(8, tensor))
-    return delimited(1, delimited(1, b"w") + delimited(2, b"Const") + delimited(5, value))
+    return delimited(1, delimited(1, name) + delimited(2, b"Const") + delimited(5, value))
 
 
 def tf_graph(folder):

@@ -11,6 +11,7 @@ import zipfile
 
 import h5py
 import pytest
+import zstandard
 from samples import graph_def
 from support import python
 
@@ -95,6 +96,7 @@ def dcp(paths):
         empty = dcp.TensorStorageMetadata(dcp.TensorProperties(), (0,), [])
         names = {str(number): each for number, each in enumerate(paths)}
         path.mkdir()
+        (path / "__0_0.distcp").touch()
         (path / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(dict.fromkeys(names, empty), names, {})))
 
     return write
@@ -113,13 +115,15 @@ def hdf5(name, **options):
     return write
 
 
-def orbax(depth=1, **array):
+def orbax(depth=1, chunk=None, **array):
     def write(path):
         keys = [{"key": "w", "key_type": 2}] * depth
         leaf = {"key_metadata": keys, "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False}}
         (path / "w").mkdir(parents=True)
         (path / "_METADATA").write_text(json.dumps({"tree_metadata": {"w": leaf}, "use_zarr3": False}))
-        (path / "w/.zarray").write_text(json.dumps({"dtype": "<f4", **array}))
+        (path / "w/.zarray").write_text(json.dumps(ZARR | array))
+        if chunk:
+            (path / "w/0").write_bytes(zstandard.compress(chunk))
 
     return write
 
@@ -138,6 +142,7 @@ def tfjs(shape):
     return json.dumps({"weightsManifest": [{"paths": [], "weights": [weight]}]}).encode()
 
 
+ZARR = {"zarr_format": 2, "dtype": "<f4", "order": "C", "compressor": {"id": "zstd"}, "filters": None, "fill_value": 0}
 DEEP = b"[" * 100_000 + b"]" * 100_000
 DOUBLING = nested(60, "x", lambda inner: [inner, inner])
 #: A file's name; its bytes, or what writes it; and what the refusal says.
@@ -145,8 +150,14 @@ CASES = {
     "nesting": (native(tree=nested(300)), "100 levels"),
     "nesting in a long list": (native(tree=[0] * 200 + [nested(600)]), "100 levels"),
     "nesting in a long dict": (native(metadata={str(n): nested(n) for n in range(300)}), "100 levels"),
-    "index.safetensors.index.json": (sparse(b'{"weight_map": {"w": "a.safetensors"', 2 << 30), "limit of 1,073,741,824"),
-    "nesting.safetensors.index.json": (b'{"weight_map": {"w": "a.safetensors"}, "metadata": {"a": %b}}' % DEEP, "depth"),
+    "index.safetensors.index.json": (
+        sparse(b'{"weight_map": {"w": "a.safetensors"', 2 << 30),
+        "limit of 1,073,741,824",
+    ),
+    "nesting.safetensors.index.json": (
+        b'{"weight_map": {"w": "a.safetensors"}, "metadata": {"a": %b}}' % DEEP,
+        "depth",
+    ),
     "header.safetensors": (sparse(struct.pack("<Q", 1 << 30) + b'{"', 2 << 30), "limit of 100,000,000"),
     "nesting.safetensors": (safetensors(b'{"__metadata__": {"a": %b}}' % DEEP), "depth"),
     "axes.safetensors": (
@@ -178,8 +189,10 @@ CASES = {
     "orbax nesting": (orbax(101), "100 deep"),
     "orbax absent chunks": (orbax(shape=[1 << 40], chunks=[1 << 20]), "missing"),
     "orbax chunk size": (orbax(shape=[1], chunks=[1 << 40]), "impossible chunks"),
+    "orbax expansion": (orbax(shape=[1], chunks=[1 << 32], chunk=bytes(4)), "too short"),
     "nesting.onnx": (onnx_graphs(1000), "64 deep"),
     "graph fill.pb": (graph_def(1 << 31, [1]), "limit of 4,294,967,296"),
+    "graph fills.pb": (b"".join(graph_def(1 << 28, [1], b"w%d" % n) for n in range(5)), "limit of 4,294,967,296"),
     "net fill.pb": (constant_fill(1 << 29), "limit of 268,435,456"),
     "shape model.json": (tfjs([1 << 40]), "'w'"),
     "nesting model.json": (b'{"weightsManifest": [], "modelTopology": {"a": %b}}' % DEEP, "depth"),
@@ -200,6 +213,11 @@ def outcomes(tmp_path_factory):
 def test_input_past_a_limit_is_refused_in_little_memory_and_time(outcomes, name):
     outcome = outcomes.get(name, "killed for its time, or crashed")
     assert outcome.startswith("refused") and re.search(CASES[name][1], outcome.replace(name, "")), outcome
+
+
+def test_an_absent_orbax_chunk_costs_no_more_than_the_part_of_it_that_is_in_the_array(tmp_path):
+    orbax(shape=[1], chunks=[1 << 32])(tmp_path / "m")
+    assert json.loads(python(UNDER_CAPS, tmp_path / "m").stdout)[1] == "loaded"
 
 
 @pytest.mark.parametrize("width", [1, 200])

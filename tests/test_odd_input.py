@@ -4,7 +4,9 @@ import codecs
 import json
 import random
 import shutil
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from support import bits
 import tensorkeep as tk
 from tensorkeep.formats import BUILT_IN
 from tensorkeep.stores import memory
+from tensorkeep.stores.local import reader
 
 ODD_NAMES = ["two words", "me@host", "@1 a", "100%", "%20%d", "[a-z]*", "{x}(y)#?", "é 模型 😀"]
 WRITABLE = [format.name for format in BUILT_IN if hasattr(format.module, "write")]
@@ -84,6 +87,15 @@ def test_json_side_files_read_the_same_however_they_were_saved(sample):
     for style, change in STYLES.items():
         changed = {file: change(data) for file, data in files.items() if is_json(data)}
         assert contents(in_memory(files | changed) / name) == expected, style
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
+def test_reading_works_with_no_file_held_open_as_on_windows(sample, monkeypatch):
+    _, folder, name, expected = sample
+    monkeypatch.setattr(reader, "_MOST_HELD", 0)
+    with tk.open(folder / name):
+        assert not [link for link in Path("/proc/self/fd").iterdir() if link.resolve().is_relative_to(folder)]
+    assert contents(folder / name) == expected
 
 
 def test_any_cut_flip_or_lost_file_gives_a_checkpoint_error_or_values(sample):

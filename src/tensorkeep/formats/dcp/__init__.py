@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from ...checkpoint import Checkpoint
@@ -20,8 +22,9 @@ from .items import Files, Location, Shard
 _METADATA = re.compile(r"(?:__(\d+))?\.metadata")
 _MARK = b"checkpoint.metadata"
 _TORCH = Origin("torch")
-# A list may have gaps, where it held empty dicts.
+# A list may have gaps, where it held empty dicts. One with more reads as a dict.
 _MOST_GAPS = 1000
+_MOST_GAPS_IN_ALL = 1_000_000
 
 
 def recognise(source: Source) -> bool:
@@ -77,7 +80,7 @@ def read(source: Source) -> Checkpoint:
         else:
             raise damaged(source, f"it does not say where {name!r} lies")
         root.put(part.paths.get(name, (name,)), node)
-    return Checkpoint(root.build())
+    return Checkpoint(root.build(itertools.count(1)))
 
 
 def _tensor(name: str, parts: list[_Metadata], files: Files) -> Tensor:
@@ -126,8 +129,11 @@ class _Branch(dict[Any, Any]):
             raise ValueError(f"two values lie at {path!r:.200}")
         branch[path[-1]] = node
 
-    def build(self) -> Tree:
-        items = {key: child.build() if type(child) is _Branch else child for key, child in self.items()}
+    def build(self, gaps: Iterator[int]) -> Tree:
+        """`gaps` counts those of the whole tree, since they take memory and no room in the file."""
+        items = {key: child.build(gaps) if type(child) is _Branch else child for key, child in self.items()}
         if set(map(type, items)) == {int} and min(items) >= 0 and max(items) < len(items) + _MOST_GAPS:
+            if max(itertools.islice(gaps, max(items) + 1 - len(items)), default=0) > _MOST_GAPS_IN_ALL:
+                raise ValueError(f"its lists have more gaps than the limit of {_MOST_GAPS_IN_ALL:,}")
             return [items.get(index) for index in range(max(items) + 1)]
         return items

@@ -106,7 +106,8 @@ class ZarrTensor(Tensor):
         if not present and (complete or self.nbytes > _MOST_FILLED or count > 1 << 24):
             raise damaged(self.where, f"some of the {count:,} chunks of tensor {self.name!r} are missing")
         least = math.prod(grid.chunk) * self.dtype.itemsize // _MOST_EXPANSION
-        if complete and any(length_of(value) <= least for key, value in values.items() if key[0] in "c0123456789"):
+        # TensorStore allocates a whole chunk before it decodes one, and aborts the process if it cannot.
+        if any(length_of(value) <= least for key, value in values.items() if key[0] in "c0123456789"):
             raise damaged(self.where, f"a chunk of tensor {self.name!r} is empty or too short for its shape")
         if least > _MOST_FILLED // _MOST_EXPANSION:
             raise damaged(self.where, f"tensor {self.name!r} has the impossible chunks {list(grid.chunk)}")

@@ -23,7 +23,7 @@ from ..source import Source
 from . import protos, strings
 from .protos import PROTOS
 
-#: A few listed values may stand for a tensor of any shape. This is the most bytes that they may fill.
+#: A few listed values may stand for a tensor of any shape. This is the most bytes that a graph may fill so.
 MAX_FILL = 4 << 30
 # Nodes up to this size are parsed whole.
 _SMALL = 1 << 12
@@ -44,7 +44,7 @@ def recognise(source: Source) -> bool:
 
 def read(source: Source) -> Checkpoint:
     file, walker = source.file, Walker(source.file)
-    tensors, quantized, opaque = {}, {}, []
+    tensors, quantized, opaque, filled = {}, {}, [], 0
     for node in walker.fields(0, file.size):
         if node.number != 1 or node.wire != BYTES or not (found := _constant(walker, node)):
             continue
@@ -59,6 +59,13 @@ def read(source: Source) -> Checkpoint:
         if content is not None:
             tensors[name] = from_content(file, content.start, content.value, type, shape, name)
         else:
+            if (count := math.prod(shape)) > node.value:
+                filled += count * type.dtype.itemsize
+            if filled > MAX_FILL:
+                raise UnsupportedError(
+                    f"{source}: with {name!r}, of shape {list(shape)}, its constants fill {filled:,} bytes from a few "
+                    f"values, past the limit of {MAX_FILL:,} for that. Check that the file is not damaged."
+                )
             tensors[name] = _from_message(parsed, node.value, type, shape, source, name)
         if type.name[0] == "q":
             quantized[name] = type.name
@@ -121,11 +128,6 @@ def _from_message(
     parsed: Callable[[], Any], size: int, type: protos.Type, shape: Shape, where: object, name: str
 ) -> Tensor:
     count, dtype = math.prod(shape), type.dtype
-    if count > size and count * dtype.itemsize > MAX_FILL:
-        raise UnsupportedError(
-            f"{where}: the constant {name!r} fills the shape {list(shape)} from {size:,} bytes, past the limit of "
-            f"{MAX_FILL:,} for that. Check that the file is not damaged."
-        )
 
     def listed() -> Array:
         message = parsed()

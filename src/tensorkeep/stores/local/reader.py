@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from . import system
 from .system import reporting
 
 # An open descriptor keeps a replaced file readable, but a process may hold only so many (256 on macOS).
-_MOST_HELD = 48
+# Windows cannot replace or remove a file that is open, so there a reader that held one would fail the next save.
+_MOST_HELD = 0 if sys.platform == "win32" else 48
 _held: weakref.WeakSet[_Handles] = weakref.WeakSet()
 
 

@@ -54,7 +54,6 @@ def identity(found: os.stat_result) -> tuple[int, ...]:
 
 
 def address(data: memoryview) -> int:
-
     return int(np.frombuffer(data, np.uint8).__array_interface__["data"][0])
 
 
@@ -98,7 +97,7 @@ _SEEKING = threading.Lock()
 
 
 def read_at(descriptor: int, offset: int, out: memoryview) -> int:
-    if hasattr(os, "preadv"):
+    if sys.platform != "win32" and hasattr(os, "preadv"):
         return os.preadv(descriptor, [out[: 1 << 30]], offset)
     with _SEEKING, open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
