@@ -174,3 +174,18 @@ def test_step_picks_what_to_read_and_numbers_what_is_written():
     tk.convert("b", "c", "tensorstream", step=7)
     tk.convert("a", "d", "tensorstream", step=1)
     assert tk.load("c", step=7)["w"][0] == tk.load("d", step=1)["w"][0] == 1
+
+
+@pytest.mark.parametrize("state", [{"w": np.ones(2)}, [np.ones(2)]], ids=["dict", "list"])
+@pytest.mark.parametrize("option", [("--include", "typo"), ("--exclude", "*")], ids=str)
+def test_a_pattern_that_leaves_nothing_does_not_empty_the_target(cli, state, option):
+    tk.save("only", state)
+    assert "Nothing is left" in cli("convert", "only", "only", *option, code=2)
+    assert "Nothing is left" in cli("average", "only", "only", "-t", "only", *option, code=2)
+    assert tk.verify("only").tensors == 1
+
+
+def test_a_writer_s_flag_may_be_given_as_a_number(cli):
+    tk.save("a", {"w": np.full(2, 1.001, np.float32)})
+    cli("convert", "a", "a.minidb", "-o", "bfloat16=1")
+    assert tk.load("a.minidb")["w"][0] == 1

@@ -115,3 +115,17 @@ def test_the_command_exits_as_diff_does(cli):
     assert not report["equal"] and report["changes"][0]["largest"] == "Infinity"
     assert cli("diff", "a", "b.safetensors", "--exclude", "w", "--atol", "1", "--json")["equal"]
     assert "does not exist" in cli("diff", "a", "nothing", code=2)
+
+
+def test_a_state_is_compared_with_the_export_of_one_part(cli):
+    tk.save("state", {"model": {"w": np.ones(2)}, "step": 3})
+    tk.convert("state", "model.safetensors", select="model")
+    assert "No differences in 1 name" in cli("diff", "state", "model.safetensors", "--select", "model")
+    assert not tk.diff("model.safetensors", "state", select="model")
+    with pytest.raises(tk.MissingNameError, match="state holds nothing under 'modle'"):
+        tk.diff("state", "model.safetensors", select="modle")
+
+
+def test_a_pattern_that_matches_on_neither_side_does_not_make_them_equal(cli):
+    assert compared({"w": np.ones(2)}, {"v": np.ones(2)}, include="v").changes[0].kind == "added"
+    assert "Nothing is left" in cli("diff", "a", "b.safetensors", "--include", "typo", code=2)

@@ -11,10 +11,12 @@ from .. import formats
 from ..api.opening import Readable, StrPath, open, retrying
 from ..api.saving import Destination, SaveInfo
 from ..checkpoint import Checkpoint
+from ..errors import MissingNameError
 from ..stores import locate
 from ..transfer import background
 from ..transfer.buffers import collector_paused
 from .casting import cast
+from .trees import refuse_nothing
 
 _READING = ("format", "select", "include", "exclude", "strip_prefix", "add_prefix", "rename", "dtypes")
 
@@ -44,6 +46,11 @@ class Conversion:
         if step is not None and checkpoint.format == self._destination.format.name:
             checkpoint.close()  # both ends have steps, so the one that is written is the one to read
             checkpoint = open(source, step=step, **self._reading)
+        try:
+            refuse_nothing(self._reading, checkpoint)
+        except MissingNameError:
+            checkpoint.close()
+            raise
         # A run's metrics and random states belong in a copy of a step, but not in an export of one part.
         is_whole = not (self._reading.get("select") or self._reading.get("include"))
         checkpoint.extras = {key: value for key, value in checkpoint.extras.items() if key == "run" and is_whole}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ from xxhash import xxh3_128_digest
 from .. import dtypes, transfer
 from ..api.opening import Readable, open, retrying
 from ..checkpoint import Checkpoint
-from ..errors import UsageError
+from ..errors import MissingNameError, UsageError
 from ..formats.fitting import is_text
 from ..tensor import Shape, Tensor
 from ..transfer.buffers import collector_paused
 from .movement import Movement, Tolerance, between, known_equal, movements
+from .trees import refuse_nothing
 from .values import plain, same_text, same_value
 
 #: In the order in which they are listed.
@@ -102,7 +104,7 @@ def diff(a: Readable, b: Readable, *, rtol: float = 0, atol: float = 0, **option
         raise UsageError(f"rtol={rtol} and atol={atol} must be finite and not negative.")
 
     def read() -> Diff:
-        with collector_paused(), open(a, **options) as old, open(b, **options) as new:
+        with collector_paused(), open_pair(a, b, options) as (old, new):
             pairs = [_Pair(name, leaf, new.leaves[name]) for name, leaf in old.leaves.items() if name in new.leaves]
             changes = _compare(pairs, Tolerance(rtol, atol) if rtol or atol else None)
             same = len(pairs) - len(changes)
@@ -111,6 +113,24 @@ def diff(a: Readable, b: Readable, *, rtol: float = 0, atol: float = 0, **option
             return Diff(old.path, new.path, changes, same)
 
     return retrying(read)
+
+
+@contextmanager
+def open_pair(a: Readable, b: Readable, options: Mapping[str, Any]) -> Iterator[tuple[Checkpoint, Checkpoint]]:
+    """Open both sides. One that lacks the subtree of `select` is taken whole, as an export of that subtree would be."""
+    with ExitStack() as stack:
+        sides, lacking = [], None
+        for path in (a, b):
+            try:
+                sides.append(stack.enter_context(open(path, **options)))
+            except MissingNameError as error:
+                if lacking:
+                    raise lacking from None
+                lacking = error
+                whole = {name: value for name, value in options.items() if name != "select"}
+                sides.append(stack.enter_context(open(path, **whole)))
+        refuse_nothing(options, *sides)
+        yield sides[0], sides[1]
 
 
 def _rank(change: Change) -> tuple[bool, float, float]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from .. import dtypes
+from ..checkpoint import Checkpoint
+from ..errors import MissingNameError
 from ..tensor import Tensor
-from ..tree import Tagged, Tree, children, map_tensors, tensors, with_children
+from ..tree import Tagged, Tree, children, map_tensors, tensors, untagged, with_children
 
 # Objects whose tensors encode something else. Arithmetic on those would give nonsense.
 _RANDOM = ("jax.key", "torch.Generator", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
@@ -25,6 +28,17 @@ def encodings(node: Tree) -> set[int]:
         return encodings(node.value)
     below = (children(node) or {}).values()
     return set().union(*(encodings(child) for child in below if type(child) in (dict, list, tuple, Tagged)))
+
+
+def refuse_nothing(reading: Mapping[str, Any], *checkpoints: Checkpoint) -> None:
+    """After a mistyped pattern, an empty checkpoint would replace a good one, or any two would pass as equal."""
+    filters = [f"{name}={reading[name]!r} (--{name})" for name in ("include", "exclude") if reading.get(name)]
+    roots = [untagged(checkpoint.tree) for checkpoint in checkpoints]
+    if filters and all(type(root) in (dict, list, tuple) and not root for root in roots):
+        raise MissingNameError(
+            f"Nothing is left of {' or '.join(checkpoint.path for checkpoint in checkpoints)} after "
+            f"{' and '.join(filters)}. Compare the patterns with the names that `tensorkeep inspect` shows."
+        )
 
 
 def is_inexact(dtype: dtypes.DType) -> bool:

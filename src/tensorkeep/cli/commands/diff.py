@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
-from ...api import opening
 from ...display import markup, pages, text
-from ...tools.diff import diff
+from ...tools.diff import diff, open_pair
 from ..options import all_option, html_option, json_option, reading_options
 from ..terminal import print_json, print_lines, progress_bar, write_page
 
@@ -26,7 +25,7 @@ def command(
     a: str, b: str, rtol: float, atol: float, everything: bool, as_json: bool, html: str | None, reading: dict[str, Any]
 ) -> None:
     """Compare two checkpoints. Exits with 1 if they differ."""
-    with opening.open(a, **reading) as old, opening.open(b, **reading) as new, progress_bar("Comparing", old, new):
+    with open_pair(a, b, reading) as (old, new), progress_bar("Comparing", old, new):
         found = diff(old, new, rtol=rtol, atol=atol)
     if html:
         write_page(html, markup.page(f"{found.a} → {found.b}", pages.diff(found)))

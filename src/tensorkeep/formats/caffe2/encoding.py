@@ -82,7 +82,7 @@ class Plan:
     ) -> None:
         self.where = where
         self._chunk_size = _chunk_sizes(chunk_size)
-        self._bfloat16 = (lambda _: bfloat16) if isinstance(bfloat16, bool) else matcher(bfloat16)
+        self._bfloat16 = (lambda _: bfloat16) if isinstance(bfloat16, int) else matcher(bfloat16)
         self.chunks: list[Chunk] = []
         for name, tensor in tensors_of(checkpoint, where, "Caffe2", _HELD, lambda _, dtype: dtype == _BFLOAT16).items():
             noted = getattr(tensor, schema.NOTE, None) or checkpoint.metadata.get(schema.NOTE + name)
