@@ -12,7 +12,8 @@ from ..dtypes import Array
 from ..lazy import PiecedTensor, Window
 from ..tensor import CHUNK, Box, Shape, Tensor, flat_boxes, raw_bytes, view_of
 from . import buffers
-from .stored import BLOCK, Request, StoredTensor, read_bytes
+from .stored import BLOCK, Request, StoredTensor, read_jobs
+SH=[True]
 
 
 def window(source: Tensor, corner: Shape, shape: Shape) -> Tensor:
@@ -72,6 +73,8 @@ def _crop(piece: Tensor, start: int, stop: int, box: Box, out: Array) -> None:
                 here = tuple(slice(low - side.start, high - side.start) for (low, high), side in zip(shared, box))
                 copies.append((out[here], values[there]))
         if copies:
-            read_bytes([(piece, start * piece.dtype.itemsize, raw_bytes(run))])
+            # What is cropped away belongs to other ranks, which are reading it too.
+            for job in read_jobs([(piece, start * piece.dtype.itemsize, raw_bytes(run))], shared=SH[0]):
+                job()
         for target, values in copies:
             target[...] = values

@@ -160,7 +160,8 @@ def read_bytes(requests: Iterable[Request]) -> None:
     workers.run(lambda job: job(), read_jobs(requests))
 
 
-def read_jobs(requests: Iterable[Request]) -> list[Callable[[], None]]:
+def read_jobs(requests: Iterable[Request], shared: bool = False) -> list[Callable[[], None]]:
+    """`shared` says that other processes want the same bytes, which are then best read through the page cache."""
     jobs: list[Callable[[], None]] = []
     spans: defaultdict[File, list[_Span]] = defaultdict(list)
     for tensor, start, out in requests:
@@ -182,7 +183,7 @@ def read_jobs(requests: Iterable[Request]) -> list[Callable[[], None]]:
                     spans[tensor.file].append(span)
     for file, found in spans.items():
         found.sort(key=itemgetter(0))
-        jobs += [partial(_read_run, file, *run) for run in _runs(found, CHUNK)]
+        jobs += [partial(_read_run, file, *run, shared) for run in _runs(found, CHUNK)]
     return jobs
 
 
@@ -200,12 +201,12 @@ def _runs(spans: Sequence[_Span], most: int) -> Iterator[tuple[int, int, Sequenc
     yield start, end, spans[first:]
 
 
-def _read_run(file: File, start: int, end: int, spans: Sequence[_Span]) -> None:
+def _read_run(file: File, start: int, end: int, spans: Sequence[_Span], shared: bool) -> None:
     sums = spans[0][3].sums
     digests = None if sums is None else sums.digests()
     with buffers.scratch() as buffer:
         scratch = buffer.data
-        if end - start >= _LARGE and not file.is_cached(start, end - start):
+        if end - start >= _LARGE and not (shared and file.place.local_path) and not file.is_cached(start, end - start):
             _deliver(_fetch(file, start, end, spans, scratch, file.read_bulk), start, spans, digests)
             return
         # A block at a time, so that each is hashed while it is in the CPU's cache.
