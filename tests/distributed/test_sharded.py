@@ -122,21 +122,23 @@ def train_and_move(rank, folder, kinds):
         saving = tk.save_async(path, state, group=True)
         step(state)
         saving.result()
+        gathered_next = gathered(state)
         if rank == 0:
-            torch.save((expected, gathered_next := gathered(state)), f"{path}.pt")
-        else:
-            gathered_next = gathered(state)
+            torch.save(expected, f"{path}.pt")
         # Onto the meta device, with an optimizer that has no state yet, training goes on exactly.
         again = model_on(kind, 1, "cpu" if kind == "ddp" else "meta")
         tk.restore(path, again)
         step(again)
         assert_same(gathered(again), gathered_next)
+        if kind != "ddp":
+            with pytest.raises(tk.UsageError, match="Use restore"):
+                tk.load(path, like=again)
     dist.barrier()
     for kind in kinds:
         state = model_on(kind, 2)
         for path in sorted(folder.glob("*.pt")):
             tk.restore(path.with_suffix(""), state)
-            assert_same(gathered(state), torch.load(path)[0])
+            assert_same(gathered(state), torch.load(path))
             step(state)
 
 
@@ -145,7 +147,7 @@ def test_models_and_optimizers_move_between_wrappers_and_world_sizes(on_ranks, t
     on_ranks(3, train_and_move, tmp_path, ["fsdp", "ddp"])
     for path in tmp_path.glob("*.pt"):
         tk.restore(path.with_suffix(""), state := model_on("plain", 3))
-        assert_same(gathered(state), torch.load(path)[0])
+        assert_same(gathered(state), torch.load(path))
 
 
 def stage(layers, seed, shard=None):
@@ -202,7 +204,7 @@ def own_values(rank, path):
         "one": [1, 1.0, True, 1][rank],
         "drifted": drifted(float(rank)),
     }
-    tk.save(path, state)
+    tk.save(path, state, metadata={"job": 5, "host": rank // 2} | ({"first": True} if rank == 0 else {}))
     model.module[6].running_mean.fill_(-1)
     other = {"model": model, "generator": torch.Generator(), "data": {}, "one": 0, "drifted": drifted(-1.0)}
     tk.restore(path, other)
@@ -217,7 +219,16 @@ def test_what_differs_by_rank_is_kept_and_replicas_are_written_once(on_ranks, tm
     on_ranks(4, own_values, path)
     sizes = [file.stat().st_size for file in data_files(path)]
     assert len(sizes) == 4 and max(sizes) < 3 * 64 * 64 * 4 and sum(sizes) < 7 * 64 * 64 * 4
-    loaded = tk.load(path)
+    with tk.open(path) as checkpoint:
+        hosts = {"rank-0": 0, "rank-1": 0, "rank-2": 1, "rank-3": 1}
+        assert checkpoint.metadata == {"job": 5, "host": hosts, "first": True}
+    with pytest.raises(tk.UsageError, match="closed"):
+        checkpoint["drifted/rank-0"].read()
+    with tk.open(path, select="model", rank=1) as second:
+        tk.convert(second, tmp_path / "one.safetensors")
+    assert safetensors.numpy.load_file(tmp_path / "one.safetensors")["6.running_mean"].tolist() == [1] * 64
+    tk.convert(path, tmp_path / "all.safetensors")
+    loaded = tk.load(tmp_path / "all.safetensors")
     assert loaded["data"]["epoch"] == 3 and loaded["data"]["position"]["rank-2"] == 20
     assert tk.load(path, rank=3)["drifted"].tolist() == [2, 2, 3, 3]
 

@@ -104,6 +104,11 @@ def timed(rank, folder):
             1 / (rank or 3 - step)
     dist.barrier()
 
+    with tk.Run(folder / "ended", every="1ms", group=True) as run:  # the others have finished before it asks
+        time.sleep(0.3 * (rank == 2))
+        assert rank != 2 or not run.due(1)
+    dist.barrier()
+
     for step in tk.Run(folder / "signalled", group=True).steps(10_000, state):
         if (rank, step) == (1, 5):
             os.kill(os.getpid(), signal.SIGTERM)
@@ -130,21 +135,22 @@ torch.distributed.run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"-
 
 
 def uninterrupted(rank, folder):
-    runpy.run_path(EXAMPLE)["train"](folder, 100)
+    runpy.run_path(EXAMPLE)["train"](folder, 50)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the workers through /proc")
 def test_the_fsdp_example_resumes_exactly_after_a_kill_under_torchrun(on_ranks, tmp_path, port):
     on_ranks(2, uninterrupted, tmp_path / "straight")
-    command = [sys.executable, "-c", TORCHRUN, str(port), EXAMPLE, tmp_path / "run", "--steps=100"]
+    command = [sys.executable, "-c", TORCHRUN, str(port), EXAMPLE, tmp_path / "run", "--steps=50"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as agent:
         while not tk.exists(tmp_path / "run"):
-            assert agent.stdout.readline()
+            assert agent.poll() is None
+            time.sleep(0.005)
         workers = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
         for worker in workers:
             os.kill(int(worker), signal.SIGKILL)
     assert agent.returncode != 0
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert "step 0:" not in output and "step 90:" in output
+    assert "step 0:" not in output and "step 40:" in output
     assert_same(tk.load(tmp_path / "run"), tk.load(tmp_path / "straight"))

@@ -13,6 +13,7 @@ from ..frameworks import Plan, RestoreReport
 from ..frameworks.adapter import Later
 from ..frameworks.building import Builder
 from ..frameworks.dtype_hints import DtypesOf
+from ..lazy import Sharded
 from ..stores import memory
 from ..transfer.buffers import collector_paused
 from ..tree.ranks import vary
@@ -133,9 +134,13 @@ class Reading:
                 "Put it in a dict, or use `state = load(path, like=state)`."
             )
 
-    def finish(self) -> Any:
+    def finish(self, together: bool = False) -> Any:
         self.touched = self.touched or bool(self.plan.written)
-        transfer.fill(self.plan.copies)
+        if together:  # what is not sharded is most likely a replica, which every rank reads
+            transfer.fill(copy for copy in self.plan.copies if type(copy[1]) is Sharded)
+            transfer.fill((copy for copy in self.plan.copies if type(copy[1]) is not Sharded), shared=True)
+        else:
+            transfer.fill(self.plan.copies)
         self.touched = True
         self.plan.apply()
         with parsing(self._checkpoint.path, "a stored object", RuntimeError, AttributeError):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .team import Team
+from .team import MissingRankError, Team
 
 
 class Agreement:
@@ -25,7 +25,7 @@ class Agreement:
         #: The signal for which every rank is to stop after this step.
         self.stop: int | None = None
         self._passed = 0
-        self._wishing = self._deciding = self._due = self._signalled = self._closed = False
+        self._wishing = self._deciding = self._due = self._signalled = self._closed = self._ended = False
         self._dates: list[tuple[int, int | None]] = []
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._watch, name="tensorkeep-agreement", daemon=True)
@@ -38,9 +38,11 @@ class Agreement:
                 if (wish and not (self._due or self._dates)) or (self.signal() and not self._signalled):
                     self._wishing = True
                     self._woken.set()
-                self._changed.wait_for(lambda: self._failure or not (self._wishing or self._deciding))
-                if self._failure and (self._wishing or self._deciding):
+                self._changed.wait_for(lambda: self._ended or not (self._wishing or self._deciding))
+                if self._ended and self._failure and (self._wishing or self._deciding):
                     raise self._failure
+                if self._ended:  # a rank has left, so there will be no more saves to agree on
+                    self.stop = self.signal()
                 self._passed = step
                 while self._dates and self._dates[0][0] <= step:
                     self._due, self.stop = True, self._dates.pop(0)[1] or self.stop
@@ -52,6 +54,7 @@ class Agreement:
             self._due = False
             if resumed:
                 self._passed = step
+                self._dates = [(step + 1, stop) for _, stop in self._dates if stop]
 
     def close(self) -> None:
         self._closed = True
@@ -62,7 +65,7 @@ class Agreement:
     def _watch(self) -> None:
         team, count = self._team, 0
         try:
-            while not self._closed:
+            while not (self._closed or team.is_disbanded()):
                 key = f"{team.channel}/wish-{count}"
                 if self._wishing or (self.signal() and not self._signalled):
                     team.board.put(key, b"1")
@@ -76,8 +79,12 @@ class Agreement:
                     with suppress(RuntimeError):
                         team.board.remove(key)
         except Exception as error:
+            self._failure = MissingRankError(f"The ranks can no longer agree on when to save: {error}")
+            with suppress(RuntimeError):
+                self._failure = None if team.is_disbanded() else self._failure
+        finally:
             with self._changed:
-                self._failure = error
+                self._ended = True
                 self._changed.notify_all()
 
     def _decide(self) -> None:

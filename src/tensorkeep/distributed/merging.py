@@ -109,5 +109,12 @@ class Merger:
         return Tagged(_OPTIMIZER, self.merge(renumbered), list(order))
 
 
+def plain(node: Tree) -> Tree:
+    """Merged plain data without the record of ranks, for metadata, which is shown but never restored."""
+    if type(node) is Tagged and node.kind in (ranks.EACH, ranks.SPLIT):
+        node = node.value
+    return {key: plain(child) for key, child in node.items()} if type(node) is dict else node
+
+
 def _hold_tensors(nodes: Sequence[Tree]) -> bool:
     return any(isinstance(node, Tensor) or tensors(node) for node in nodes)

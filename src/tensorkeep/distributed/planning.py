@@ -15,7 +15,7 @@ from ..errors import UsageError, some
 from ..formats.native import manifest
 from ..tensor import Origin, Shape, Tensor
 from ..tree import codec
-from .merging import Merger
+from .merging import Merger, plain
 from .offers import Box, Offer, Outline, Report
 
 #: A rank, its part of a tensor as a copy and numbered boxes, and the numbers there of the tensor and its first block.
@@ -52,7 +52,7 @@ class Division:
             self._add(manifest.Entry(name, dtype, shape, origin, []), holdings)
         self._spread()
         self.tree = self._merged_tree()
-        self.metadata = Merger(len(offers)).merge(self._each([offer.metadata for offer in self._offers]))
+        self.metadata = plain(Merger(len(offers)).merge(self._each([offer.metadata for offer in self._offers])))
         #: Each rank's extras.
         self.extras = [codec.decode(msgspec.json.decode(offer.extras)) for offer in self._offers]
         self.nbytes = sum(tensor.nbytes for tensor in self._stand_ins)

@@ -23,7 +23,7 @@ def plan_as(reading: Reading, checkpoint: Checkpoint, rank: int, size: int, own_
     view = ranks.View(rank, size, own_keys)
     with parsing(checkpoint.path, "the record of which rank had what", AttributeError):
         seen = checkpoint.with_tree(view.of(checkpoint.tree))
-    reading.prepare(seen, view.incomplete, among_ranks=size > 1 and not own_keys)
+    reading.prepare(seen, view.incomplete, among_ranks=size > 1)
     report = reading.plan.report
     lost = view.lost
     if reading.fresh and reading.state is not None:  # `like` need not ask for everything
@@ -95,7 +95,7 @@ def _together(team: Team, reading: Reading, checkpoint: Checkpoint | Exception) 
             # The work is divided in another way now, so a name is unexpected only if no rank has a use for it.
             reading.plan.report.unexpected[:] = call.agree(replan, _common)
         call.agree(reading.check)
-        call.agree(lambda: result.append(reading.finish()))
+        call.agree(lambda: result.append(reading.finish(together=True)))
     return result[0]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..errors import CheckpointError, MismatchError
+from ..errors import CheckpointError, MismatchError, UsageError
 from ..tensor import Tensor, from_array
 from ..tree import Tree, leaves, spell, untagged
 from .adapter import Arrays, Container, Later
@@ -110,7 +110,12 @@ class Plan:
 
     def twin(self, target: Any) -> Any:
         """A deep copy. All share one memo, so the twin of an optimizer trains the twin of its model."""
-        return copy.deepcopy(target, self._twins)
+        try:
+            return copy.deepcopy(target, self._twins)
+        except Exception as error:  # as a model under FSDP does
+            raise UsageError(
+                f"A {type(target).__name__} in `like` cannot be copied ({error}). Use restore to fill it in place."
+            ) from error
 
     def build(self, stored: Tree, name: str, framework: str | None = None, device: Any = None) -> Later:
         """Restore a subtree as new objects."""

@@ -13,7 +13,6 @@ from ..lazy import PiecedTensor, Window
 from ..tensor import CHUNK, Box, Shape, Tensor, flat_boxes, raw_bytes, view_of
 from . import buffers
 from .stored import BLOCK, Request, StoredTensor, read_jobs
-SH=[True]
 
 
 def window(source: Tensor, corner: Shape, shape: Shape) -> Tensor:
@@ -74,7 +73,7 @@ def _crop(piece: Tensor, start: int, stop: int, box: Box, out: Array) -> None:
                 copies.append((out[here], values[there]))
         if copies:
             # What is cropped away belongs to other ranks, which are reading it too.
-            for job in read_jobs([(piece, start * piece.dtype.itemsize, raw_bytes(run))], shared=SH[0]):
+            for job in read_jobs([(piece, start * piece.dtype.itemsize, raw_bytes(run))], shared=True):
                 job()
         for target, values in copies:
             target[...] = values

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import dtypes
 from ..dtypes import Array
-from ..lazy import Sharded
+from ..lazy import PiecedTensor, Sharded
 from ..tensor import CHUNK, Tensor, raw_bytes
 from . import blocks, buffers, progress, workers
 from .stored import Request, StoredTensor, read_bytes, read_jobs
@@ -19,8 +19,11 @@ from .stored import Request, StoredTensor, read_bytes, read_jobs
 _Part: TypeAlias = tuple[Tensor, int, int, Tensor | None]
 
 
-def fill(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Copy each source into its target, which has the same shape but may differ in dtype and device."""
+def fill(copies: Iterable[tuple[Tensor, Tensor]], shared: bool = False) -> None:
+    """Copy each source into its target, which has the same shape but may differ in dtype and device.
+
+    `shared` says that other processes are reading the same sources.
+    """
     requests: list[Request] = []
     parts: list[_Part] = []
     jobs: list[Callable[[], None]] = []
@@ -41,15 +44,18 @@ def fill(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
             jobs.append(partial(_stream, source, target))
         else:
             parts += _parts(source, target)
-    workers.run(lambda job: job(), [*jobs, *read_jobs(requests), *_part_jobs(parts)])
+    workers.run(lambda job: job(), [*jobs, *read_jobs(requests, shared), *_part_jobs(parts)])
 
 
 def scan(tensors: Iterable[Tensor]) -> None:
     """Read every byte, which checks whatever checksums there are, and keep nothing."""
     parts: list[_Part] = []
     jobs: list[Callable[[], None]] = []
-    for tensor in tensors:
-        if _is_streamed(tensor):
+    todo = list(tensors)
+    for tensor in todo:
+        if isinstance(tensor, PiecedTensor):  # piece by piece, whichever way they cut its rows
+            todo += [piece for piece, _, _ in tensor.overlaps(tuple(slice(0, side) for side in tensor.shape))]
+        elif _is_streamed(tensor):
             jobs.append(partial(_stream, tensor, None))
         else:
             parts += _parts(tensor, None)

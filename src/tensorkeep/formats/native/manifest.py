@@ -82,8 +82,8 @@ def encode(manifest: Manifest, where: object) -> bytes:
     body = msgspec.json.encode(manifest)[_BODY:]
     if len(body) + _BODY > MAX_SIDE_FILE:
         raise UnsupportedError(
-            f"{where}: the plain values take {len(body):,} bytes, past the limit of {MAX_SIDE_FILE:,}. "
-            "Store the large ones as arrays."
+            f"{where}: the manifest takes {len(body):,} bytes, past the limit of {MAX_SIDE_FILE:,}. "
+            "Store large plain values as arrays, or save a state of very many shards as several checkpoints."
         )
     return MAGIC + xxh3_128_hexdigest(body).encode() + body
 

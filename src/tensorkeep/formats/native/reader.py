@@ -11,7 +11,7 @@ import msgspec
 from ... import dtypes
 from ...checkpoint import Checkpoint
 from ...dtypes import DType
-from ...errors import CheckpointError, ConflictError, NotFoundError, damaged, parsing
+from ...errors import CheckpointError, ConflictError, NotFoundError, UsageError, damaged, parsing
 from ...stores import File
 from ...tensor import Shape, Tensor
 from ...transfer import StoredTensor, Sums
@@ -123,6 +123,11 @@ class Reader:
         raw = StoredTensor(dtypes.BYTE, (nbytes,), nbytes, file, offset, entry.name, sums, piece.block, origin)
         return layout.as_strings(raw, dtype, shape, file.place, entry.name)
 
+    def _later_piece(self, entry: Entry, number: int) -> Tensor:
+        if not self._places:
+            raise UsageError(f"{self.head.folder} is closed. Read tensors before their checkpoint is closed.")
+        return self._piece(entry, entry.pieces[number])
+
     def _kind(self, entry: Entry, shape: Shape) -> tuple[DType, int | None]:
         """The dtype, and the size if it fixes one. Checked once for all the tensors that are alike."""
         dtype = dtypes.parse(entry.dtype)
@@ -136,7 +141,7 @@ class Reader:
         key = entry.shape, tuple(map(_CORNER, entry.pieces)), tuple(map(_SHAPE, entry.pieces))
         if (tiling := self._tilings.get(key)) is None:
             tiling = self._tilings[key] = Tiling(*key, where)
-        tensor = Tiled(dtype, entry.shape, tiling, lambda number: self._piece(entry, entry.pieces[number]), where)
+        tensor = Tiled(dtype, entry.shape, tiling, partial(self._later_piece, entry), where)
         tensor.origin = self.manifest.origins[entry.origin]
         return tensor
 

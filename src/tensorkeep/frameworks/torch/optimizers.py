@@ -75,10 +75,6 @@ def _order(ours: list[str] | None, theirs: list[str] | None, part: bool) -> list
     return [positions[name] for name in ours]
 
 
-def _same_settings(a: Mapping[str, Tree], b: Mapping[str, Tree]) -> bool:
-    return a.keys() == b.keys() and all(a[key] == b[key] for key in a if key not in ("params", "param_names"))
-
-
 def _pair_groups(
     optimizer: Optimizer, groups: list[Mapping[str, Tree]], order: list[int] | str | None
 ) -> list[tuple[Mapping[str, Tree], list[Any]]] | str:
@@ -88,14 +84,15 @@ def _pair_groups(
     members = [(group, key) for group in groups for key in (matching.branch(group.get("params")) or {}).values()]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     stored_sizes = [len(matching.branch(group.get("params")) or ()) for group in groups]
-    if not order and sizes != stored_sizes:
+    whole = not order or len(order) == len(members)
+    if whole and ((sorted(sizes) != sorted(stored_sizes)) if order else (sizes != stored_sizes)):
         return f"the checkpoint's groups have {stored_sizes} parameters, the optimizer's {sizes}"
     todo = iter([members[index] for index in order] if order else members)
     paired = []
     for number, size in enumerate(sizes):
         mine = [next(todo) for _ in range(size)]
         group = mine[0][0] if mine else groups[min(number, len(groups) - 1)]
-        if any(other is not group and not _same_settings(other, group) for other, _ in mine):
+        if any(other is not group for other, _ in mine):
             return "its parameters are grouped differently from the checkpoint's"
         # Switches come and go between versions of torch, but a missing number means another algorithm.
         if lacking := [k for k, v in optimizer.defaults.items() if k not in group and type(v) in (int, float, tuple)]:
