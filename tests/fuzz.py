@@ -32,7 +32,7 @@ from xxhash import xxh3_128_hexdigest
 LARGEST_FILE = 40_000
 # Some formats may rightly describe large tensors in a few bytes. Those are opened and not read.
 LARGEST_READ = 16 << 20
-MEMORY = 3 << 30
+MEMORY = 1 << 30
 SECONDS_AN_INPUT = 30
 ODD_VALUES = [None, True, -1, 0, 1, 2**31, 2**63, 10**30, 0.5, "", "..", "\0", "$", [], [[]], [0] * 70, {}, {"$": 0}]
 ODD_OPCODES = [b"N", b")", b"]", b"}", b"K\0", b"J\xff\xff\xff\xff", b"J\xff\xff\xff\x7f", b"C\1x", b"\x8c\0", b"2"]

@@ -147,11 +147,12 @@ class ZarrTensor(Tensor):
         keys = [key for key in map(self.grid.key_of, self.grid.indices(box)) if key in self.values]
         ts = tensorstore()
         with _decoding, parsing(self.where, f"tensor {self.name!r}"):
-            memory = ts.KvStore.open("memory://").result()
+            context = ts.Context()  # which owns the memory; older versions cannot be handed the store itself
+            memory = ts.KvStore.open("memory://", context=context).result()
             memory[self.grid.key] = self.grid.text
             for key in keys:
                 memory[key] = fetch(self.values[key])
-            stored = ts.open({"driver": self.grid.driver}, kvstore=memory, read=True).result()
+            stored = ts.open({"driver": self.grid.driver, "kvstore": "memory://"}, context=context, read=True).result()
             ts.array(out, copy=False, write=True).write(stored[box].translate_to[0] if box else stored).result()
 
     def _read_chunk(self, whole: Array, index: tuple[int, ...]) -> None:
