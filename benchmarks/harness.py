@@ -1,5 +1,6 @@
 """Timing tensorkeep beside its peers, and printing the result as a Markdown table."""
 
+import ctypes
 import gc
 import os
 import shutil
@@ -9,6 +10,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+_LIBC = ctypes.CDLL(None)
 US = "tensorkeep"
 #: Multiplies the size of every input.
 SCALE = float(os.environ.get("BENCH_SCALE", "1"))
@@ -63,6 +65,7 @@ def measure(contenders, before=lambda name: None, repeats=REPEATS):
         for name, function in contenders.items():
             before(name)
             gc.collect()
+            _LIBC.malloc_trim(0)  # or whoever came second would find the pages that the first had faulted in
             start = time.perf_counter()
             result = function()
             times[name].append(time.perf_counter() - start)

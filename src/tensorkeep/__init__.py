@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import threading  # noqa: F401 (a save from an exit handler can tell that it is one only if this came first)
 from typing import TYPE_CHECKING, Any
 
 from .errors import (
@@ -14,6 +15,7 @@ from .errors import (
     MismatchError,
     MissingExtraError,
     MissingNameError,
+    MissingRankError,
     NotFoundError,
     StorageError,
     UnknownFormatError,
@@ -81,6 +83,7 @@ __all__ = [
     "MismatchError",
     "MissingExtraError",
     "MissingNameError",
+    "MissingRankError",
     "NotFoundError",
     "RestoreReport",
     "Run",

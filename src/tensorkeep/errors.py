@@ -63,6 +63,10 @@ class MissingExtraError(CheckpointError, ImportError):
     """An optional dependency is not installed."""
 
 
+class MissingRankError(CheckpointError, TimeoutError):
+    """A rank did not arrive at a collective call, or died during it."""
+
+
 class CheckpointWarning(UserWarning):
     """Something that needs attention but did not stop the call."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     parameter: bool = False
     requires_grad: bool = False
     big_endian: bool = False
+    #: JAX's mark of a value that came from a Python number, and yields to other dtypes.
+    weak: bool = False
     #: A hint that the values will be the same in the next checkpoint.
     frozen: bool = False
 
@@ -226,6 +229,13 @@ def from_array(array: Array, origin: Origin = NUMPY) -> Tensor:
 def raw_bytes(array: Array) -> memoryview:
     """The memory of a contiguous array. Unlike `array.data`, this works for every fixed-width dtype."""
     return np.frombuffer(array, dtypes.BYTE).data if array.nbytes else memoryview(bytearray())
+
+
+def address(data: memoryview) -> int:
+    """Where memory that is not empty starts."""
+    if data.readonly:
+        return int(np.frombuffer(data, dtypes.BYTE).ctypes.data)
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))
 
 
 def empty(shape: Shape, dtype: DType) -> Array:

@@ -112,3 +112,16 @@ def test_donation_still_works_after_a_save_and_a_donated_array_can_be_restored_b
         tk.save(path, state)
     tk.restore(path, state)
     assert (state["w"] == 1).all()
+
+
+def test_weak_types_are_as_they_were_saved(path):
+    tk.save(path, {"rate": jnp.asarray(0.1), "many": jnp.full(2, 1.0), "strong": jnp.float32(1)})
+    tk.restore(path, state := {"rate": 0.0, "many": jnp.zeros(2), "strong": jnp.asarray(0.0)})
+    assert [value.weak_type for value in state.values()] == [True, True, False]
+
+
+def test_a_loop_that_rebinds_the_whole_state_is_warned(tmp_path):
+    state = {"w": jnp.zeros(2)}
+    with tk.Run(tmp_path) as run, pytest.warns(tk.CheckpointWarning, match="Rebind the entries"):
+        for _ in run.steps(2, state):
+            state = {"w": state["w"] + 1}

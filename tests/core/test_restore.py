@@ -1,6 +1,7 @@
 """What `restore` checks, skips and reports."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
@@ -106,8 +107,11 @@ def test_anything_with_a_state_dict(path):
     assert built.sizes == [3, 3, 3] and not state["buffer"].sizes
     tk.restore(path, state)
     assert state["buffer"].rows.shape == (3, 2)
+    tk.restore(path, {"buffer": (other := Buffer(2))})
+    assert len(other.rows) == 3
+    other.rows = np.ones((3, 5))
     with pytest.raises(tk.MismatchError, match="buffer/rows"):
-        tk.restore(path, {"buffer": Buffer(2)})
+        tk.restore(path, {"buffer": other})
 
 
 def test_damage_found_midway_says_that_the_state_is_partly_overwritten(tmp_path):
@@ -122,3 +126,46 @@ def test_plain_values_return_as_plain_from_formats_that_hold_only_tensors(tmp_pa
     tk.save(tmp_path / "c", saved := {"step": 3, "note": "é", "rate": 0.5, "done": True}, format=format)
     tk.restore(tmp_path / "c", state := {"step": 0, "note": "", "rate": 0.0, "done": False})
     assert_same(state, saved)
+
+
+def test_one_list_under_two_names_takes_two_histories_and_order_is_the_stored_one(path):
+    tk.save(path, saved := {"train": [1.0], "test": [2.0], "recent": collections.OrderedDict(b=1, a=2)})
+    state = dict.fromkeys(["train", "test"], shared := []) | {"recent": collections.OrderedDict(a=0, b=0)}
+    tk.restore(path, state)
+    assert_same(state, saved)
+    assert state["train"] is shared
+
+
+def test_a_dataclass_keeps_attributes_that_are_no_fields_and_fields_not_yet_set(path):
+    @dataclasses.dataclass
+    class Tracker:
+        last: int = dataclasses.field(init=False)
+
+        def __post_init__(self):
+            self.best = 0
+
+    source, target = Tracker(), Tracker()
+    source.best, source.last = 5, 3
+    tk.save(path, source)
+    tk.restore(path, target)
+    assert (target.best, target.last) == (5, 3)
+
+
+def test_like_leaves_a_users_mapping_as_it_was(path):
+    tk.save(path, {"rate": 1})
+    like = collections.ChainMap({"rate": 0})
+    assert (tk.load(path, like=like)["rate"], like["rate"]) == (1, 0)
+
+
+@pytest.mark.parametrize("options", [{"include": "typo"}, {"include": 3}, {"rename": len}, {"select": ["w"]}], ids=str)
+def test_a_wrong_filter_does_not_replace_a_good_checkpoint(path, options):
+    tk.save(path, {"w": 1})
+    with pytest.raises(tk.UsageError):
+        tk.save(path, {"w": 2}, **options)
+    assert tk.load(path) == {"w": 1}
+
+
+def test_shards_are_not_hidden_behind_a_native_checkpoint(tmp_path):
+    tk.save(tmp_path, {"w": np.ones(1)})
+    with pytest.raises(tk.UsageError, match="native"):
+        tk.save(tmp_path, {"w": np.zeros(1)}, format="safetensors", max_shard_size="1GB")

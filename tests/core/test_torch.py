@@ -295,3 +295,63 @@ def test_distilgpt2_with_adamw_is_restored_bit_for_bit(tmp_path):
     tk.restore(tmp_path / "gpt", fresh)
     for name in state:
         assert_same(fresh[name].state_dict(), state[name].state_dict())
+
+
+def test_optimizer_state_of_any_form_is_kept_as_it_was(path):
+    def make():
+        return torch.optim.SGD([nn.Parameter(torch.ones(2, dtype=torch.bfloat16))], lr=torch.tensor(0.1))
+
+    source, target = make(), make()
+    source.state[source.param_groups[0]["params"][0]] = {
+        "q": [torch.tensor([1.001]), torch.tensor([2**24 + 1])],
+        "side": "left",
+    }
+    source.param_groups[0]["lr"].fill_(0.5)
+    rate = target.param_groups[0]["lr"]
+    tk.save(path, source)
+    tk.restore(path, target)
+    assert_same(target.state_dict(), source.state_dict())
+    assert target.param_groups[0]["lr"] is rate
+
+
+def test_optimizer_state_follows_a_renamed_layer(path):
+    def make(*names):
+        model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in names})
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    source, target = make("a", "b"), make("a", "b")
+    source["model"]["a"].weight.sum().backward()
+    source["optimizer"].step()
+    tk.save(path, source)
+    tk.restore(path, target, rename={"model/a.*": "model/b.*", "model/b.*": "model/a.*"})
+    assert [parameter is target["model"]["b"].weight for parameter in target["optimizer"].state] == [True]
+
+
+def test_like_builds_an_optimizer_on_the_parameter_that_it_builds(path):
+    weight = nn.Parameter(torch.ones(2))
+    tk.save(path, state := {"optimizer": torch.optim.SGD([weight]), "weight": weight})
+    built = tk.load(path, like=state)
+    assert built["optimizer"].param_groups[0]["params"][0] is built["weight"] is not weight
+
+
+def test_a_child_that_makes_its_own_state_dict_is_restored(path):
+    class Cloning(nn.Linear):
+        def state_dict(self, destination=None, prefix="", keep_vars=False):
+            destination.update({prefix + name: value.detach().clone() for name, value in self.named_parameters()})
+
+    source, target = nn.Sequential(Cloning(2, 2)), nn.Sequential(Cloning(2, 2))
+    tk.save(path, source)
+    tk.restore(path, target)
+    assert values(target) == values(source)
+
+
+def test_another_scheduler_and_untied_weights_for_a_tied_meta_model_are_refused(path):
+    optimizer, untied = training()["optimizer"], Net()
+    untied.head.weight = nn.Parameter(torch.ones(10, 4))
+    tk.save(path, {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2), "model": untied})
+    with pytest.raises(tk.MismatchError, match="CosineAnnealingLR"):
+        tk.restore(path, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9), select="scheduler")
+    with torch.device("meta"):
+        tied = Net()
+    with pytest.raises(tk.MismatchError, match="tied"):
+        tk.restore(path, tied, select="model")

@@ -170,7 +170,6 @@ def test_empty_optax_states_keep_their_classes(training):
     assert all(jax.tree.structure(got) == jax.tree.structure(saved) for got in restored)
 
 
-@pytest.mark.xfail(strict=True, reason="restore does not see through the 'value' that Orbax adds to a variable")
 def test_an_nnx_state_fills_a_live_model(tmp_path):
     def create(seed):
         model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))

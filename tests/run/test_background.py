@@ -83,3 +83,26 @@ def test_exit_waits_for_saves_and_fails_if_one_did(tmp_path):
     failed = python(code, tmp_path / "file", check=False)
     assert failed.returncode == 1 and "background save failed" in failed.stderr
     assert "handlers ran" in failed.stdout and (tmp_path / "file.log").read_text() == "buffered"
+
+
+def test_a_first_save_from_an_exit_handler_is_written(tmp_path):
+    python("import atexit, sys, tensorkeep as tk; atexit.register(lambda: tk.save_async(sys.argv[1], 7))", tmp_path)
+    assert tk.load(tmp_path) == 7
+
+
+def test_an_interrupt_while_a_save_starts_blocks_no_later_one(tmp_path, monkeypatch):
+    def interrupted(self):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        tk.save_async(tmp_path, 1)
+    tk.save_async(tmp_path, 2).result(30)
+    assert tk.load(tmp_path) == 2
+
+
+def test_two_spellings_of_a_path_land_in_order(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    tk.save_async(tmp_path / "link" / "c", np.ones(1 << 22))
+    tk.save(tmp_path / "c", 2)
+    assert tk.load(tmp_path / "link" / "c") == 2

@@ -277,3 +277,65 @@ def test_steps_in_another_format_and_name(tmp_path):
 def test_wrong_options_are_refused_at_once(tmp_path, options):
     with pytest.raises(tk.UsageError, match=next(iter(options))):
         tk.Run(tmp_path, **options)
+
+
+def test_a_second_loop_goes_on_from_the_live_state(tmp_path):
+    state = {"rate": 1.0}
+    with tk.Run(tmp_path) as run:
+        for phase in (1, 2, 3):
+            assert len(list(run.steps(2 * phase, state))) == 2
+            state["rate"] /= 2
+    assert state["rate"] == 1 / 8
+
+
+def test_the_state_is_resumed_before_the_first_step_is_asked_for(tmp_path):
+    train(tmp_path, 2)
+    with tk.Run(tmp_path) as run:
+        run.steps(3.0, state := {"w": np.zeros(4), "count": 0})
+        assert state["count"] == 2
+        with pytest.raises(tk.UsageError, match="in place"):
+            run.steps(3, (np.zeros(4), 0))
+
+
+def test_pruning_a_linked_step_leaves_the_run_that_it_belongs_to(tmp_path):
+    train(tmp_path / "base", 2)
+    (tmp_path / "fork").mkdir()
+    (tmp_path / "fork" / "step-00000002").symlink_to(tmp_path / "base" / "step-00000002")
+    assert train(tmp_path / "fork", 4, keep_last=1) == [2, 3]
+    assert saved(tmp_path / "fork") == [4] and tk.verify(tmp_path / "base@2").complete
+
+
+def test_steps_that_lost_their_manifests_are_never_deleted(tmp_path):
+    train(tmp_path, 3)
+    (tmp_path / "step-00000003" / "checkpoint.json").unlink()
+    with pytest.warns(tk.CheckpointWarning, match="no checkpoint.json"):
+        assert train(tmp_path, 3) == [2]
+    for head in tmp_path.glob("step-*/checkpoint.json"):
+        head.unlink()
+    with pytest.raises(tk.DamagedCheckpointError, match="no checkpoint.json"):
+        train(tmp_path, 3)
+    assert len(list(tmp_path.rglob("data-*"))) == 4
+
+
+def test_what_a_run_leaves_out_is_not_missed_on_resume(tmp_path):
+    with tk.Run(tmp_path, exclude="base") as run:
+        run.save(1, {"base": np.ones(2), "adapter": np.ones(2)})
+        assert tk.load(f"{tmp_path}@latest").keys() == {"adapter"}
+        assert run.resume(state := {"base": np.zeros(2), "adapter": np.zeros(2)}) == 1
+    assert state["adapter"].all() and not state["base"].any()
+
+
+@pytest.mark.parametrize("ending", ["pass", "break", "raise KeyError('own error')"])
+def test_a_signal_waits_for_the_handlers_saves_however_the_loop_ends(tmp_path, ending):
+    code = f"""
+        import signal, sys, numpy as np, tensorkeep as tk
+        signal.signal(signal.SIGTERM, lambda *_: tk.save_async(sys.argv[1] + "/extra", np.ones(1 << 22)))
+        with tk.Run(sys.argv[1] + "/run") as run:
+            for step in run.steps(10, {{}}):
+                signal.raise_signal(signal.SIGTERM)
+                {ending}
+    """
+    result = python(code, tmp_path, check=False)
+    assert result.returncode == -signal.SIGTERM and tk.exists(tmp_path / "extra")
+    assert ("own error" in result.stderr) == ("raise" in ending)
+    assert saved(tmp_path / "run") == [1] * (ending == "pass")

@@ -82,6 +82,9 @@ def slow_copies(monkeypatch):
         capture(self, tensors)
 
     monkeypatch.setattr(Stage, "capture", held)
+    monkeypatch.setattr(
+        "tensorkeep.frameworks.torch.overlap._is_worth_waiting_for", lambda value: True
+    )  # on the CPU too
     return event
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
+from tensorkeep.formats import native
 from tensorkeep.stores import locate
 
 COMMIT = r"PUT .*/(checkpoint|.*index)\.json"
@@ -107,3 +108,9 @@ def test_a_load_starts_again_when_the_checkpoint_is_replaced(s3, proxy):
     save(s3, 1)
     proxy.fail("GET .*/data-", lambda: save(s3, 2))
     assert holds(s3) == (2, 2)
+
+
+def test_removing_a_checkpoint_removes_its_data(s3):
+    save(s3, 1)
+    native.remove(locate(s3))
+    assert locate(s3).info() is None

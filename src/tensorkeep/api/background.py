@@ -88,7 +88,7 @@ class Snapshot:
             self._late = [tensor for tensor in tensors if fence.guards(tensor)] if fence else []
             stage.capture(tensor for tensor in tensors if not (fence and fence.guards(tensor)))
 
-    def write_later(self, write: Callable[[Checkpoint], T]) -> Future[T]:
+    def write_later(self, write: Callable[[Checkpoint], T]) -> background.Pending[T]:
         """Call `write` with the copy, in the background and after the saves that came before."""
 
         def finish(take_turn: Callable[[], None]) -> T:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .. import transfer
 from ..checkpoint import Checkpoint
-from ..errors import CheckpointError, MismatchError, UsageError, parsing
+from ..errors import CheckpointError, MismatchError, UnsupportedError, UsageError, parsing
 from ..frameworks import Plan, RestoreReport
 from ..frameworks.adapter import Later
 from ..frameworks.building import Builder
@@ -16,6 +17,8 @@ from ..frameworks.dtype_hints import DtypesOf
 from ..lazy import Sharded
 from ..stores import memory
 from ..transfer.buffers import collector_paused
+from ..tree import MAX_DEPTH
+from ..tree.naming import Naming
 from ..tree.ranks import vary
 from . import advice, ranks
 from .opening import Readable, open, retrying
@@ -41,9 +44,7 @@ def load(
     >>> load("run")["step"]
     7
     """
-    if like is not None:
-        options.setdefault("dtypes", DtypesOf(like, options))
-    return Reading(like, fresh=True, framework=framework, device=device).run(path, options, group, timeout)
+    return Reading(like, fresh=True, framework=framework, device=device).run(path, group, timeout, **options)
 
 
 def loads(data: bytes | bytearray | memoryview, **options: Any) -> Any:
@@ -70,15 +71,8 @@ def restore(
 
     >>> restore("final", {"model": model, "optimizer": optimizer})
     """
-    options.setdefault("dtypes", DtypesOf(state, options))
-    reading = Reading(state, strict=strict, cast=cast)
-    try:
-        reading.run(path, options, group, timeout)
-    except CheckpointError as error:
-        if reading.touched:
-            error.args = (f"{error} The state is now partly overwritten: restore another checkpoint before using it.",)
-        raise
-    return reading.plan.report
+    report: RestoreReport = Reading(state, strict=strict, cast=cast).run(path, group, timeout, **options)
+    return report
 
 
 @dataclass
@@ -91,9 +85,15 @@ class Reading:
     cast: bool = True
     framework: str | None = None
     device: Any = None
+    #: The filters that the checkpoint was saved with. What they leave out is not missing.
+    saved: Naming | None = None
     touched: bool = False
 
-    def run(self, path: Readable, options: dict[str, Any], group: Any, timeout: float | None) -> Any:
+    def run(self, path: Readable, group: Any = None, timeout: float | None = None, **options: Any) -> Any:
+        """Returns what was loaded, or the report of what was restored."""
+        if self.state is not None:
+            options.setdefault("dtypes", DtypesOf(self.state, options))
+
         def among_ranks(opener: Callable[[], Checkpoint]) -> Any:
             from ..distributed import restoring
 
@@ -110,11 +110,25 @@ class Reading:
                 return self.finish()
 
         with collector_paused():
-            return retrying(read)
+            try:
+                result = retrying(read)
+                return result if self.fresh else self.plan.report
+            except RecursionError:
+                cause = f"the state or the checkpoint contains itself, or nests more than {MAX_DEPTH} levels deep"
+                raise UnsupportedError(f"Cannot read {path}: {cause}. Break the cycle or flatten it.") from None
+            except CheckpointError as error:
+                if self.touched:
+                    error.args = (f"{error} The state is now partly overwritten: restore another checkpoint first.",)
+                raise
+            finally:  # freed now, or the collector's first pass would go through all of it
+                for name in ("plan", "_checkpoint", "_result"):
+                    vars(self).pop(name, None)
 
     def prepare(self, checkpoint: Checkpoint, incomplete: Collection[int] = (), among_ranks: bool = False) -> None:
         self._checkpoint = checkpoint
-        plan = self.plan = Plan(Builder(self.framework, self.device), fresh=self.fresh, cast=self.cast)
+        plan = self.plan = Plan(
+            Builder(self.framework, self.device, near=not self.fresh), fresh=self.fresh, cast=self.cast
+        )
         plan.incomplete, plan.among_ranks = incomplete, among_ranks
         if self.fresh and self.state is None:
             self._result: Later | None = plan.builder.build(checkpoint.tree)
@@ -122,6 +136,8 @@ class Reading:
             self._result = plan.prepare(self.state, checkpoint.tree)
         if self.fresh:
             plan.report.unexpected.clear()
+        if self.saved:
+            plan.report.missing[:] = filter(self.saved.keeps, plan.report.missing)
 
     def check(self) -> None:
         remedy = "Pass strict=False to restore the rest, or map names with rename=."
@@ -135,13 +151,14 @@ class Reading:
             )
 
     def finish(self, together: bool = False) -> Any:
-        self.touched = self.touched or bool(self.plan.written)
+        self.touched = self.touched or (bool(self.plan.written) and not self.fresh)
+        fill = partial(transfer.fill, cached=self._checkpoint.is_cached())
         if together:  # what is not sharded is most likely a replica, which every rank reads
-            transfer.fill(copy for copy in self.plan.copies if type(copy[1]) is Sharded)
-            transfer.fill((copy for copy in self.plan.copies if type(copy[1]) is not Sharded), shared=True)
+            fill(copy for copy in self.plan.copies if type(copy[1]) is Sharded)
+            fill((copy for copy in self.plan.copies if type(copy[1]) is not Sharded), shared=True)
         else:
-            transfer.fill(self.plan.copies)
-        self.touched = True
+            fill(self.plan.copies)
+        self.touched = not self.fresh
         self.plan.apply()
         with parsing(self._checkpoint.path, "a stored object", RuntimeError, AttributeError):
             return self._result() if self._result else self.state

@@ -95,6 +95,7 @@ def _open_parts(paths: list[Any], format: str | None, dtypes: Any, options: Mapp
 
 def _open_one(place: Place, format: str | None, dtypes: Any, options: Mapping[str, Any]) -> Checkpoint:
     background.settle(place.key)
+    background.wait_below(place.key.rpartition("@")[0] if "@" in place.name else place.key)
     if (found := history.resolve(place)) is None:
         return detect.read(Source(place, dtypes), format, options)
     step, own_format = found
@@ -159,7 +160,7 @@ class VerifyReport:
         read = f"{self.tensors:,} tensors, {self.nbytes:,} bytes"
         if self.complete:
             return f"{self.path} is intact: {read}, all matching their checksums."
-        checked = f"only {self.checked_bytes:,} bytes have checksums" if self.checked_bytes else "no checksums"
+        checked = f"checksums on only {self.checked_bytes:,} bytes" if self.checked_bytes else "no checksums"
         return f"{self.path} is well formed and readable ({read}), but with {checked} a changed value would not show."
 
 
@@ -170,7 +171,7 @@ def verify(path: Readable, **options: Any) -> VerifyReport:
         with open(path, **options) as checkpoint:
             tensors = checkpoint.distinct.values()
             checkpoint.check_files()
-            transfer.scan(tensors)
+            transfer.scan(tensors, checkpoint.is_cached())
             for audit in checkpoint.audits:
                 audit()
             nbytes = sum(tensor.nbytes for tensor in tensors)

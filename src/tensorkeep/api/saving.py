@@ -17,7 +17,7 @@ from ..run import history
 from ..stores import Place, locate, memory
 from ..transfer import background
 from ..transfer.buffers import collector_paused
-from ..tree import naming
+from ..tree import children, naming, untagged
 from . import ranks
 from .opening import StrPath
 
@@ -64,7 +64,9 @@ class Destination:
         tree = (walk or Capture()).tree(state)
         if self._select:
             tree = naming.select(tree, self._select, "The state")
-        return Checkpoint(self._naming.apply(tree, self.place), Capture().plain(dict(metadata), "metadata"))
+        if (kept := self._naming.apply(tree, self.place)) is not tree and not untagged(kept) and children(tree):
+            raise UsageError(f"{self.place}: include= and exclude= leave nothing to save. Check their spelling.")
+        return Checkpoint(kept, Capture().plain(dict(metadata), "metadata"))
 
     def write(self, checkpoint: Checkpoint, earlier: Sequence[Place] = ()) -> SaveInfo:
         """`earlier` are a run's last steps, newest first, with which the native format shares files."""

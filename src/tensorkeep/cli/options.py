@@ -33,6 +33,7 @@ _READING = [
     click.option("--add-prefix", metavar="TEXT", help="Put this before every name."),
     click.option("--rename", metavar="OLD=NEW", multiple=True, help="Rename; both may hold '*'. Repeatable."),
     click.option("--dtypes", metavar="[GLOB=]DTYPE", multiple=True, help="For files that record none. Repeatable."),
+    click.option("--rank", type=int, help="Whose values to take, where those of several ranks differ."),
     click.option("--step", type=int, help="Which step of a TensorStream folder to read."),
 ]
 
@@ -42,7 +43,18 @@ def reading_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def gathered(**arguments: Any) -> None:
-        names = ("format", "select", "include", "exclude", "strip_prefix", "add_prefix", "rename", "dtypes", "step")
+        names = (
+            "format",
+            "select",
+            "include",
+            "exclude",
+            "strip_prefix",
+            "add_prefix",
+            "rename",
+            "dtypes",
+            "step",
+            "rank",
+        )
         reading = {name: value for name in names if (value := arguments.pop(name)) not in (None, ())}
         if "rename" in reading:
             if not all("=" in rule for rule in reading["rename"]):

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from .team import MissingRankError, Team
+from ..errors import MissingRankError
+from .team import Team
 
 
 class Agreement:

@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from .. import errors
-from ..errors import CheckpointError, StorageError, UsageError, some
+from ..errors import CheckpointError, MissingRankError, StorageError, UsageError, some
 
 T = TypeVar("T")
 
@@ -28,10 +28,6 @@ TIMEOUT = 300.0
 SILENCE = 20.0
 # Both engines limit the size of a value.
 _PART = 1 << 20
-
-
-class MissingRankError(CheckpointError, TimeoutError):
-    """A rank did not arrive at a collective call, or died during it."""
 
 
 class Board(Protocol):

@@ -42,7 +42,7 @@ class Format(NamedTuple):
 BUILT_IN = (
     Format("native", ".native"),
     Format("safetensors", ".safetensors", (".safetensors", ".safetensors.index.json")),
-    Format("numpy", ".numpy", (".npy", ".npz")),
+    Format("numpy", ".numpy", (".npz", ".npy")),
     Format("torch", ".torch", (".pt", ".pth", ".bin", ".bin.index.json", ".ckpt", ".pth.tar")),
     Format("gguf", ".gguf", (".gguf",)),
     Format("keras", ".keras", (".keras", ".h5", ".hdf5", ".weights.json")),

@@ -42,7 +42,7 @@ class Attempt:
     def create(self, name: str, size: int | None = None) -> Writer:
         place = self.folder / name
         # An object store takes a request to claim a name, and nobody competes for one with the id in it.
-        writer = place.replace(size) if place.can_swap and self.id in name else place.create(size)
+        writer = place.replace(size) if place.can_swap and self.id in name else place.create_like(self.head, size)
         self._files.append(name)
         return writer
 

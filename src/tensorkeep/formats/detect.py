@@ -53,6 +53,7 @@ def read(source: Source, name: str | None, options: Mapping[str, Any]) -> Checkp
             source.close()
         raise
     checkpoint.format, checkpoint.path = format.name, str(source)
+    checkpoint.is_cached = source.is_cached
     checkpoint.closers.append(source.close)
     return checkpoint
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ import msgspec
 
 from .. import dtypes
 from ..dtypes import DType
-from ..errors import DamagedCheckpointError, NotFoundError, UnsupportedError, damaged, parsing
+from ..errors import CheckpointError, DamagedCheckpointError, NotFoundError, UnsupportedError, damaged, parsing
 from ..stores import File, Info, Place
 from ..tree.naming import matcher
 from . import downloads
@@ -20,6 +21,7 @@ from .downloads import HEAD
 
 #: The most that is read of a manifest, index or other side file.
 MAX_SIDE_FILE = 1 << 30
+_SAMPLE = 1 << 20
 
 
 class Source:
@@ -134,6 +136,17 @@ class Source:
             return dtypes.of(self.hints[name])
         globs = (glob for glob in self.hints if re.search(r"[*?\[]", glob))
         return next((dtypes.of(self.hints[glob]) for glob in globs if matcher(glob)(name)), None)
+
+    def is_cached(self) -> bool:
+        """Whether a sample of the opened files shows that reading them will not wait for a disk or a network."""
+        files = sorted(self.opened, key=lambda file: -file.size)[:4]
+        with suppress(CheckpointError):  # a read will say it better
+            return all(
+                file.place.local_path and file.is_cached(at, min(_SAMPLE, file.size - at))
+                for file in files
+                for at in range(0, file.size, max(_SAMPLE, file.size // 8))
+            )
+        return False
 
     def close(self) -> None:
         while self.closers:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..dtypes import DType
-from ..tensor import Tensor
+from ..tensor import Origin, Tensor
 from ..tree import Tree, spell, tensors
 from . import matching
 from .registry import adapter_for
@@ -53,6 +53,10 @@ class Arrays(Adapter):
     def supports(self, dtype: DType) -> bool:
         return True
 
+    def home(self, origin: Origin) -> Any:
+        """The device for an array that is restored where the state has none to go by."""
+        return "cpu"
+
     def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
         """A tensor to read `source` into, and then the array. `like` is the array that it replaces, or None."""
         raise NotImplementedError
@@ -80,6 +84,10 @@ class Container(Adapter):
     def items(self, value: Any) -> Mapping[Any, Any]:
         raise NotImplementedError
 
+    def has_room_for(self, key: Any) -> bool:
+        """Whether a key that the object lacks is one that it is meant to have."""
+        return False
+
     def node(self, value: Any, children: dict[Any, Tree]) -> Tree:
         return children
 
@@ -105,6 +113,8 @@ class Container(Adapter):
             if name and not self.holds_state(target):
                 return plan.build(stored, name)
             return plan.unlike(name, stored, target)
+        if self.mutable and plan.is_contested(target, stored) and not self.holds_state(target):
+            return plan.build(stored, name)
         # Below the root, a container that is empty or holds only plain data takes the stored shape.
         elastic = self.grows and (
             plan.loose or (bool(name) and (not items or not (self.holds_state(target) or tensors(stored))))
@@ -122,16 +132,17 @@ class Container(Adapter):
                 later = plan.absent(child, child_name)
             if later is not None:
                 changes[key] = later
-        if elastic:
-            changes.update({key: plan.build(node, prefix + spell(key)) for key, node in spare.items()})
-        else:
-            plan.unexpected(spare, prefix)
+        if spare:
+            gained = {key: node for key, node in spare.items() if elastic or self.has_room_for(key)}
+            changes.update({key: plan.build(node, prefix + spell(key)) for key, node in gained.items()})
+            plan.unexpected({key: node for key, node in spare.items() if key not in gained}, prefix)
         if name and not items and not branch:
             plan.report.restored.append(name)
 
         def contents() -> dict[Any, Any]:
             kept = {key: child for key, child in items.items() if key not in dropped}
-            return kept | {key: later() for key, later in changes.items()}
+            kept |= {key: later() for key, later in changes.items()}
+            return {key: kept.pop(key) for key in branch if key in kept} | kept if elastic else kept
 
         if plan.fresh or (not self.mutable and (changes or dropped)):
             return lambda: self.rebuilt(target, contents())
@@ -165,3 +176,11 @@ class Stateful(Adapter):
 
     def holds_state(self, value: Any) -> bool:
         return True
+
+
+def fills_in_place(value: Any) -> bool:
+    """Whether restoring it can leave the object as the one to use."""
+    adapter = adapter_for(type(value))
+    if isinstance(adapter, Container):
+        return adapter.mutable or all(map(fills_in_place, adapter.items(value).values()))
+    return adapter.framework != "jax" if isinstance(adapter, Arrays) else isinstance(adapter, Stateful)

@@ -17,10 +17,12 @@ from .adapter import Arrays, Later
 class Builder:
     """Allocates arrays for stored tensors. `framework` and `device` are the user's wishes, or None."""
 
-    def __init__(self, framework: str | None = None, device: Any = None) -> None:
+    def __init__(self, framework: str | None = None, device: Any = None, near: bool = False) -> None:
         if framework is not None:
             registry.module(framework)
         self.framework, self.device = framework, device
+        #: Whether an array with no device of its own goes to one like that it was saved from, or to the CPU.
+        self.near = near
         self.copies: list[tuple[Tensor, Tensor]] = []
         self._arrays: dict[Hashable, Later] = {}
         self._chosen: dict[Hashable, tuple[Arrays, Any]] = {}
@@ -37,18 +39,14 @@ class Builder:
         """A new array. Asking again for the same gives the same one, so ties come back tied."""
         if device is None and self.device is not None:
             device = source.origin.device if self.device == "saved" else self.device
-        key = (
-            id(source),
-            arrays.framework,
-            dtype,
-            device,
-            view and view.origin,
-            getattr(like, "sharding", None) or getattr(like, "_spec", None),  # JAX's layout, or a DTensor's
-        )
-        if key not in self._arrays:
-            target, self._arrays[key] = arrays.allocate(source, dtype, device, like)
+        key: Hashable = (id(source), arrays, dtype, device)
+        if view is not None:  # and JAX's layout, or a DTensor's
+            key = (key, view.origin, getattr(like, "sharding", None) or getattr(like, "_spec", None))
+        if (later := self._arrays.get(key)) is None:
+            target, later = arrays.allocate(source, dtype, device, like)
+            self._arrays[key] = later
             self.copies.append((source, target))
-        return self._arrays[key]
+        return later
 
     def _choose(self, origin: Origin, dtype: DType, framework: str | None, device: Any) -> tuple[Arrays, Any]:
         wanted = framework or self.framework
@@ -56,7 +54,9 @@ class Builder:
         arrays: Arrays = registry.module(name).ARRAYS
         if not arrays.supports(dtype):  # strings, for one, exist only in NumPy
             return registry.module("numpy").ARRAYS, "cpu"
-        if device is None:
+        if device is None and self.near:
+            device = arrays.home(origin)
+        elif device is None:
             device = origin.device if self.device == "saved" else self.device or "cpu"
         return arrays, device
 
@@ -73,9 +73,7 @@ class Builder:
         cls = type(node)
         if isinstance(node, Tensor):
             key = (node.origin, node.dtype, framework, device)
-            if key not in self._chosen:
-                self._chosen[key] = self._choose(*key)
-            arrays, device = self._chosen[key]
+            arrays, device = self._chosen.get(key) or self._chosen.setdefault(key, self._choose(*key))
             return self.array(node, arrays, node.dtype, device)
         if cls in (dict, list, tuple):
             parts = node.values() if cls is dict else node

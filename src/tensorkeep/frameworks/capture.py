@@ -13,6 +13,7 @@ from .registry import adapter_for
 
 # Bytes take an adapter, which turns a long run of them into a tensor.
 AS_THEY_ARE = SCALARS - {bytes}
+_TEXT = frozenset({str})
 
 
 def refuse(name: str, cause: str, remedy: str) -> UnsupportedError:
@@ -48,6 +49,8 @@ class Capture:
         return node
 
     def children(self, items: Mapping[Any, Any], name: str) -> dict[Any, Tree]:
+        if AS_THEY_ARE.issuperset(map(type, items.values())) and _TEXT.issuperset(map(type, items)):
+            return dict(items)
         self._depth += 1
         if self._depth > MAX_DEPTH:
             cause = f"it contains itself, or nests more than {MAX_DEPTH} levels deep"

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes
 from ..dtypes import DType
-from ..tensor import NUMPY, Origin, Tensor, empty, from_array
+from ..tensor import NUMPY, Origin, Tensor, address, empty, from_array
 from ..tree import Tagged, Tree
 from .adapter import Adapter, Arrays, Container, Later
 from .capture import Capture, refuse
@@ -25,10 +25,11 @@ class _Arrays(Arrays):
     def view(self, value: Any, name: str) -> tuple[Tensor, Hashable, bool]:
         array = np.asarray(value)
         tensor = from_array(array, _BIG_ENDIAN if array.dtype.byteorder == ">" else NUMPY)
+        if tensor.data and not tensor.data.readonly:
+            return tensor, (address(tensor.data), array.shape, array.dtype), True
+        tensor.owner = value  # type: ignore[attr-defined]
         identity = (array.ctypes.data, array.shape, array.strides, array.dtype) if array.size else id(value)
-        if tensor.data is None or not array.size:
-            tensor.owner = value  # type: ignore[attr-defined]
-        broadcast = tensor.data is None and any(not step and n > 1 for step, n in zip(array.strides, array.shape))
+        broadcast = array.size and any(not step and n > 1 for step, n in zip(array.strides, array.shape))
         return tensor, identity, array.flags.writeable and not broadcast
 
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
@@ -40,7 +41,9 @@ class _Arrays(Arrays):
         return super().capture(value, name, walk)
 
     def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
-        if like is not None:
+        if like is None and source.nbytes < 1 << 16 and not source.origin.big_endian:
+            array = np.empty(source.shape, dtype)  # most of what a small array costs is calls
+        elif like is not None:
             array = empty(source.shape, like.dtype if like.dtype.byteorder == ">" else dtype)
         else:
             array = empty(source.shape, dtype.newbyteorder(">") if source.origin.big_endian else dtype)

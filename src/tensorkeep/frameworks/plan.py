@@ -72,9 +72,13 @@ class Plan:
         self._filled: dict[Hashable, tuple[str, Tensor, Later | None]] = {}
         self._absent: list[tuple[str, Hashable]] = []
         self._twins: dict[int, Any] = {}
+        self._containers: dict[int, Tree] = {}
 
     def prepare(self, state: Any, tree: Tree) -> Later | None:
         """Returns what gives the new root, unless the root is filled in place."""
+        for framework in in_use():
+            if hasattr(framework, "wait_for_copies"):
+                framework.wait_for_copies()
         later = self.visit(state, tree, "")
         while self.finally_:
             self.finally_.pop(0)()
@@ -107,6 +111,11 @@ class Plan:
         self.fresh, self.loose = fresh, loose
         yield
         self.fresh, self.loose = before
+
+    def is_contested(self, target: Any, stored: Tree) -> bool:
+        """Whether another name fills this same object differently, as after `dict.fromkeys(names, [])`."""
+        first = stored if self.fresh else self._containers.setdefault(id(target), stored)
+        return first is not stored and bool(first != stored)
 
     def twin(self, target: Any) -> Any:
         """A deep copy. All share one memo, so the twin of an optimizer trains the twin of its model."""
@@ -176,15 +185,20 @@ class Plan:
         view, identity, writable = seen
         source = stored
         if not (isinstance(stored, Tensor) and stored.shape == view.shape and stored.dtype is view.dtype):
-            if self.loose and (not view.size or not isinstance(untagged(stored), Tensor)):
-                return self.build(stored, name, arrays.framework, view.origin.device)
+            # An object with its own `load_state_dict` may have grown, as a replay buffer does.
+            node = untagged(stored)
+            if self.loose and (not view.size or not isinstance(node, Tensor) or node.shape[1:] == view.shape[1:]):
+                device = view.origin.device if view.origin.framework == arrays.framework else None
+                return self.build(stored, name, arrays.framework, device)
             if (source := self.fitting(stored, view, name)) is None:
                 return None
         self.report.restored.append(name)
         if self.fresh or not writable:
             dtype = source.dtype if self.loose and arrays.supports(source.dtype) else view.dtype
             later = self.builder.array(source, arrays, dtype, None, target, view)
-            self._filled.setdefault(identity, (name, source, later))
+            first = self._filled.setdefault(identity, (name, source, later))
+            if first[1] is not source and view.origin.device == "meta" and not self.fresh:  # it stays one object
+                self.must_agree.append((first[0], first[1], name, source))
             return later
         first = self._filled.setdefault(identity, entry := (name, source, None))
         if first is entry or first[2] is not None:

@@ -10,6 +10,8 @@ import os
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -89,7 +91,7 @@ class _Set(Adapter):
         plan.report.restored.append(name)
         known = {matching.plain_key(member): member for member in target}
         members = [known.get(member, member) for member in stored]
-        if plan.fresh or not isinstance(target, set):
+        if plan.fresh or not isinstance(target, set) or plan.is_contested(target, stored):
             return lambda: type(target)(members)
         plan.actions += [(name, target.clear), (name, lambda: target.update(members))]
         return None
@@ -115,13 +117,22 @@ class _Mapping(Container):
         return Tagged("Counter", children) if type(value) is Counter else children
 
     def update(self, value: Any, items: dict[Any, Any]) -> None:
-        for key in [key for key in value if key not in items]:
+        kept = [key for key in value if key in items]
+        in_order = kept == list(items)[: len(kept)]
+        for key in [key for key in value if not in_order or key not in items]:
             del value[key]
         for key, child in items.items():
             value[key] = child
 
     def rebuilt(self, value: Any, items: dict[Any, Any]) -> Any:
-        return super().rebuilt(value, items) if self.mutable else type(value)(items)
+        if type(value) in (dict, OrderedDict, Counter) or isinstance(value, defaultdict):
+            return super().rebuilt(value, items)
+        # A shallow copy of a user's class may share its contents with the original.
+        with suppress(TypeError, ValueError):
+            if (other := type(value)(items)).keys() == items.keys():
+                return other
+        self.update(other := copy.deepcopy(value), items)
+        return other
 
 
 class _Sequence(Container):
@@ -146,7 +157,7 @@ class _Sequence(Container):
             stored = dict(sorted((int(key), child) for key, child in node.items()))  # from a format with no lists
         elif type(node) in (list, tuple) and SCALARS.issuperset(map(type, (*node, *target))):
             plan.report.restored.append(name)  # a long history needs no plan for each number
-            if plan.fresh or not self.mutable:
+            if plan.fresh or not self.mutable or plan.is_contested(target, stored):
                 return lambda: self.rebuilt(target, dict(enumerate(node)))
             plan.actions.append((name, lambda: self.update(target, dict(enumerate(node)))))
             return None
@@ -187,7 +198,16 @@ class _Attributes(Container):
     def items(self, value: Any) -> Mapping[Any, Any]:
         if self.fields is None:
             return dict(vars(value))
-        return {name: getattr(value, name) for name in self.fields if hasattr(value, name)}
+        # Public attributes that are no fields, such as those set by `__post_init__`, are state too.
+        others = [
+            name
+            for name in getattr(value, "__dict__", ())
+            if name[0] != "_" and not isinstance(getattr(type(value), name, None), cached_property)
+        ]
+        return {name: getattr(value, name) for name in (*self.fields, *others) if hasattr(value, name)}
+
+    def has_room_for(self, key: Any) -> bool:
+        return key in (self.fields or ())
 
     def node(self, value: Any, children: dict[Any, Tree]) -> Tree:
         standard = type(value) in (argparse.Namespace, SimpleNamespace)
@@ -207,8 +227,8 @@ class StateDict(Stateful):
             plan.mismatch(name, f"a {type(target).__name__} has state_dict but no load_state_dict")
             return
         current, keys = target.state_dict(), matching.branch(stored)
-        if isinstance(current, Mapping) and current and not (keys and matching.pair(current, keys)[0]):
-            plan.mismatch(name, f"nothing stored there belongs to a {type(target).__name__}")
+        if isinstance(current, Mapping) and current and _is_of_another_class(current, keys or {}):
+            plan.mismatch(name, f"what is stored there is not the state of a {type(target).__name__}")
             return
         with plan.mode(fresh=True, loose=True):
             state = plan.visit(current, stored, name)
@@ -217,6 +237,16 @@ class StateDict(Stateful):
 
     def load(self, target: Any, state: Any) -> None:
         target.load_state_dict(state)
+
+
+def _is_of_another_class(current: Mapping[Any, Any], stored: Mapping[Any, Tree]) -> bool:
+    """A new version may add a setting or drop one. Each side having numbers that the other lacks is more than that."""
+    found, spare = matching.pair(current, stored)
+    lacking = {key: value for key, value in current.items() if key not in found}
+    return not found or all(
+        any(type(value) in (int, float) and str(key)[:1].isalpha() for key, value in side.items())
+        for side in (lacking, spare)
+    )
 
 
 class Generator(Stateful):

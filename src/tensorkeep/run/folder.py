@@ -103,6 +103,12 @@ class Folder:
                 return False
         return self._has_head(number)
 
+    def is_stranded(self, number: int) -> bool:
+        """Whether a step that is not committed has data, and no sign that a save was at work on it."""
+        step = self.step(number)
+        names = step.names() if self.format == "native" and step.local_path else ()
+        return any(map(native.is_data_file, names)) and not any(name.endswith("lock") for name in names)
+
     def newest_first(self) -> Iterator[int]:
         return filter(self.is_committed, reversed(self.numbers()))
 

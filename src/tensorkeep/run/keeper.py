@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..api.saving import Destination, SaveInfo
 from ..checkpoint import Checkpoint
-from ..errors import CheckpointWarning, UsageError
+from ..errors import CheckpointWarning, UsageError, damaged, some
 from ..formats.native import manifest
 from ..stores import Place
 from ..transfer import background
@@ -52,8 +52,7 @@ class Keeper:
         folder.create()
         #: The steps, ascending. Only the newest are known to be whole.
         self.numbers = folder.numbers()
-        while self.numbers and not folder.is_committed(self.numbers[-1]):
-            folder.sweep(self.numbers.pop())
+        self._clear_unfinished()
         self._steps: list[Step] = []
         if policy:
             self._steps = history.read_steps(folder)
@@ -63,6 +62,23 @@ class Keeper:
             self.numbers = whole
         self._warned = False
         self.release = self.ownership.release
+
+    def _clear_unfinished(self) -> None:
+        """A killed trainer leaves one step without a manifest, and its lock. Anything else may be worth repair."""
+        folder, unfinished = self.folder, []
+        while self.numbers and not folder.is_committed(self.numbers[-1]):
+            unfinished.append(self.numbers.pop())
+        stranded = [number for number in unfinished if folder.is_stranded(number)]
+        if len(stranded) > 1 and not self.numbers:
+            self.ownership.release()
+            raise damaged(folder.place, f"its steps {some(sorted(stranded))} have data but no {manifest.NAME}")
+        for number in unfinished:
+            if number in stranded:
+                target = folder.set_aside(number, "unfinished")
+                message = f"Step {number} of {folder.place} has no {manifest.NAME}, and was moved to {target}."
+                warnings.warn(message, CheckpointWarning, stacklevel=5)
+            else:
+                folder.sweep(number)
 
     def warn_of_unseen_metric(self, new: Step, stacklevel: int = 4) -> None:
         if self.policy.best and not self._warned:

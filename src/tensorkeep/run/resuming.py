@@ -6,7 +6,7 @@ import errno
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from ..api.loading import restore
+from ..api.loading import Reading
 from ..errors import CheckpointWarning, DamagedCheckpointError, NotFoundError, UnknownFormatError, some
 from ..frameworks import random_state
 from .keeper import Keeper
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..distributed.keeper import SharedKeeper
 
 
-def resume(keeper: Keeper | SharedKeeper, state: Any, wanted: int | None, options: dict[str, Any]) -> int:
+def resume(keeper: Keeper | SharedKeeper, reading: Reading, wanted: int | None, options: dict[str, Any]) -> int:
     """Restore the newest good step, or the wanted one, and move those after it out of the way."""
     folder = keeper.folder
     if wanted and not (wanted in keeper.numbers and folder.is_committed(wanted)):
@@ -28,7 +28,7 @@ def resume(keeper: Keeper | SharedKeeper, state: Any, wanted: int | None, option
         try:
             if (record := keeper.record(number)) is None:
                 continue
-            restore(folder.step(number), state, format=folder.format, **options)
+            reading.run(folder.step(number), format=folder.format, **options)
         except (DamagedCheckpointError, UnknownFormatError) as error:
             damage[number] = str(error)
             continue

@@ -6,9 +6,12 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
+
+from ..transfer import background
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
@@ -39,11 +42,15 @@ class Preemption:
                 with suppress(ValueError):  # collected on another thread
                     signal.signal(number, previous)
 
-    def exit(self, number: int) -> NoReturn:
+    def exit(self, number: int, error: BaseException | None, can_raise: bool) -> NoReturn:
         """Run the user's own handler, which may itself exit, and then end as the signal would have."""
         self.stop_catching()
+        if error is not None:  # it will never reach the top
+            traceback.print_exception(error)
         if callable(previous := self._previous.get(number)):
-            previous(number, sys._getframe())
+            with suppress(*() if can_raise else (BaseException,)):
+                previous(number, sys._getframe())
+        background.report_failures()  # a signal's exit waits for nothing
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -5,20 +5,25 @@ from __future__ import annotations
 import datetime
 import operator
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from .. import formats
 from ..api import ranks
 from ..api.background import Snapshot
+from ..api.loading import Reading
 from ..api.opening import StrPath
 from ..api.saving import Destination, SaveInfo
-from ..errors import UsageError
-from ..frameworks import Capture, random_state
+from ..errors import CheckpointWarning, UsageError
+from ..frameworks import Capture, random_state, registry
+from ..frameworks.adapter import fills_in_place
 from ..stores import locate
 from ..transfer import background
 from ..transfer.buffers import collector_paused
+from ..tree.naming import Naming
 from . import history, intervals, resuming
 from .folder import DEFAULT_NAME, Folder
 from .history import Step
@@ -32,6 +37,11 @@ if TYPE_CHECKING:
     from ..distributed.agreement import Agreement
     from ..distributed.keeper import SharedKeeper
     from ..distributed.team import Team
+
+_STALE = (
+    "The arrays that are being saved to {} are those that the loop began with. "
+    "Rebind the entries of the dict given to `steps`, as in state['params'] = ..., and not the dict itself."
+)
 
 
 class Run:
@@ -78,7 +88,7 @@ class Run:
         self._entered = False
         self._preemption: Preemption | None = None
         self._logged: dict[str, Any] = {}
-        self._pending: list[tuple[int, Future[SaveInfo]]] = []
+        self._pending: list[tuple[int, background.Pending[SaveInfo]]] = []
         self._resumed: tuple[Any, int] | None = None
         self._saved_at = time.monotonic()
 
@@ -88,12 +98,23 @@ class Run:
         After a `break` or an exception nothing more is saved, since the step may be half done. SIGTERM and
         SIGUSR1 let the step finish, save it, and then end the process.
         """
-        already = self._resumed is not None and self._resumed[0] is state
-        start = self._resumed[1] if self._resumed and already else self.resume(state)
+        total = _step_number(total, "steps(total, state)")
+        if not fills_in_place(state):
+            raise UsageError(
+                f"A {type(state).__name__} cannot be changed in place, so the run would never see it change. "
+                "Put it in a dict, and rebind that entry in the loop."
+            )
+        # Resumed here and not at the first step, so that `zip(run.steps(...), loader)` sees the restored loader.
+        start = self._resumed[1] if self._resumed and self._resumed[0] is state else self.resume(state)
         self._resumed = None
+        return self._loop(start, total, state)
+
+    def _loop(self, start: int, total: int, state: Any) -> Iterator[int]:
+        self._end_steps(self._preemption)  # of a loop that was left and is still referred to
         preemption = self._preemption = Preemption()
         if self._agreement:
             self._agreement.signal = lambda: preemption.received
+        is_stale = registry.module("jax").watch(state) if registry.is_imported("jax") else None
         try:
             for step in range(start, total):
                 self._logged = {}
@@ -102,21 +123,35 @@ class Run:
                 stopping = self._agreement.stop if self._agreement else preemption.received
                 preemption.received = preemption.received or stopping
                 if (due or stopping or step + 1 == total) and step + 1 > self._newest():
+                    if is_stale and is_stale(state):
+                        warnings.warn(_STALE.format(self.place), CheckpointWarning, stacklevel=2)
+                    is_stale = None
                     self.save(step + 1, state)
                 if stopping:
                     break
             self.wait()
-        finally:
-            self._end_steps()
+            self._resumed = (state, max(start, total))  # a later loop goes on from the live state
+        except GeneratorExit:
+            # Nothing raised here would get out, so a signal is left to the end of the `with`, if there is one.
+            preemption.stop_catching()
+            if not self._entered:
+                self._end_steps(preemption, can_raise=False)
+            raise
+        except BaseException as error:
+            self._end_steps(preemption, error)
+            raise
+        self._end_steps(preemption)
 
-    def _end_steps(self) -> None:
-        preemption, self._preemption = self._preemption, None
-        if preemption is None:
+    def _end_steps(
+        self, preemption: Preemption | None, error: BaseException | None = None, can_raise: bool = True
+    ) -> None:
+        if preemption is None or preemption is not self._preemption:
             return
+        self._preemption = None
         preemption.stop_catching()
         if preemption.received:
             self.close()
-            preemption.exit(preemption.received)
+            preemption.exit(preemption.received, error, can_raise)
         if not self._entered and not self._pending:
             self.close()
 
@@ -136,7 +171,10 @@ class Run:
             options |= {"group": getattr(keeper, "team", None)}
         elif ranks.may_be_collective(None):
             options |= {"group": False}
-        found = resuming.resume(keeper, state, step, options)
+        # What the run leaves out of its steps is not missing from them.
+        saved = Naming(self._options.get("include"), self._options.get("exclude"))
+        reading = Reading(state, strict=options.pop("strict", True), cast=options.pop("cast", False), saved=saved)
+        found = resuming.resume(keeper, reading, step, options)
         if self._agreement:
             self._agreement.restart(found, resumed=True)
         self._resumed, self._saved_at = (state, found), time.monotonic()
@@ -157,7 +195,7 @@ class Run:
     def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> Future[SaveInfo]:
         """Capture `state` as checkpoint number `step`, and write it in the background."""
         self._collect()
-        keeper, step = self._own(), _step_number(step)
+        keeper, step = self._own(), _step_number(step, "save(step, state)")
         if step <= self._newest():
             raise UsageError(
                 f"{self.place} already has step {self._newest()}, so step {step} cannot be saved. "
@@ -194,12 +232,12 @@ class Run:
         """Wait for the saves, and let another trainer have the run."""
         try:
             # All are heard, or those that queued up behind a full disk would fail the next run's saves.
-            failures = [error for _, future in self._pending if (error := future.exception())]
+            failures = [error for _, future in self._pending if not future.heard and (error := future.exception())]
             self._pending.clear()
             if failures:
                 raise failures[0]
         finally:
-            keeper, self._keeper = self._keeper, None
+            keeper, self._keeper, self._resumed = self._keeper, None, None
             if keeper is not None and all(future.done() for _, future in self._pending):
                 keeper.release()
 
@@ -208,10 +246,15 @@ class Run:
         self._entered = True
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         self._entered = False
-        self._end_steps()
+        self._end_steps(self._preemption, error)
         self.close()
+
+    def _repr_html_(self) -> str:
+        from ..display import run_html
+
+        return run_html(self.place)
 
     def __repr__(self) -> str:
         return f"Run({str(self.place)!r})"
@@ -234,7 +277,8 @@ class Run:
     def _collect(self) -> None:
         """Raise the error of a save that has failed."""
         while self._pending and self._pending[0][1].done():
-            self._pending.pop(0)[1].result()
+            if not (future := self._pending.pop(0)[1]).heard:
+                future.result()
 
 
 def _team(first: Destination, group: Any, timeout: float | None) -> Team | None:
@@ -252,13 +296,11 @@ def _team(first: Destination, group: Any, timeout: float | None) -> Team | None:
     return team
 
 
-def _step_number(step: Any) -> int:
-    try:
-        if (number := operator.index(step)) >= 0:
+def _step_number(step: Any, call: str) -> int:
+    with suppress(TypeError):
+        if (number := operator.index(int(step) if isinstance(step, float) and step.is_integer() else step)) >= 0:
             return number
-    except TypeError:
-        pass
-    raise UsageError(f"{step!r:.40} is not a step. Call save(step, state) with the count of steps completed.")
+    raise UsageError(f"{step!r:.40} is not a count of steps. Call {call} with a whole number.")
 
 
 def _folder(existing: Folder | StrPath, name: str | None, format: str | None) -> Folder:

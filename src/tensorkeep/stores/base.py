@@ -111,6 +111,10 @@ class Place(ABC):
     guard: Callable[[], None] | None = None
 
     @property
+    def is_link(self) -> bool:
+        return False
+
+    @property
     @abstractmethod
     def name(self) -> str: ...
 
@@ -136,6 +140,10 @@ class Place(ABC):
     @abstractmethod
     def create(self, size: int | None = None) -> Writer:
         """Write a file under a name that nothing has. Its name is durable after the folder's `sync`."""
+
+    def create_like(self, model: Place, size: int | None = None) -> Writer:
+        """`create`, with the permissions of `model` if the store has such things."""
+        return self.create(size)
 
     @abstractmethod
     def replace(self, size: int | None = None) -> Writer:

@@ -18,7 +18,7 @@ from ..transfer.buffers import collector_paused
 from .casting import cast
 from .trees import refuse_nothing
 
-_READING = ("format", "select", "include", "exclude", "strip_prefix", "add_prefix", "rename", "dtypes")
+_READING = ("format", "select", "include", "exclude", "strip_prefix", "add_prefix", "rename", "dtypes", "rank")
 
 
 class Conversion:

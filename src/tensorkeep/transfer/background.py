@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Pending(Future[T]):
 
 # Those that are still running, and those that failed unheard.
 _queue: list[Pending[Any]] = []
-_guard = threading.Lock()
+_guard = threading.RLock()
 
 
 def _current() -> list[Pending[Any]]:
@@ -76,10 +76,7 @@ def make_room(nbytes: int) -> None:
 def submit(key: str, nbytes: int, write: Callable[[Callable[[], None]], T]) -> Pending[T]:
     """Run `write(take_turn)` on a thread. `take_turn()` returns once the saves before it have ended."""
     job: Pending[T] = Pending(key, nbytes)
-    with _guard:
-        earlier = list(_queue)
-        _queue.append(job)
-    work = [write]
+    earlier, work = _current(), [write]
 
     def take_turn() -> None:
         while earlier:
@@ -87,8 +84,12 @@ def submit(key: str, nbytes: int, write: Callable[[Callable[[], None]], T]) -> P
 
     def run() -> None:
         try:
+            claimed = [work.pop()]
+        except IndexError:  # the other of the two threads has it
+            return
+        try:
             # Popped, so that whatever it holds, such as a run's lock, is let go before anyone wakes.
-            result = work.pop()(take_turn)
+            result = claimed.pop()(take_turn)
         except BaseException as error:
             error.add_note("This save was running in the background.")
             traceback.clear_frames(error.__traceback__)
@@ -96,11 +97,27 @@ def submit(key: str, nbytes: int, write: Callable[[Callable[[], None]], T]) -> P
         else:
             job.set_result(result)
 
-    try:
-        threading.Thread(target=run, name="tensorkeep-save", daemon=False).start()  # so exit waits for it
-    except RuntimeError:
+    if not threading.main_thread().is_alive():  # the interpreter is exiting, and has stopped waiting for threads
         run()
+        job.result()
+        return job
+    try:
+        with _guard:
+            earlier[:] = _queue
+            _queue.append(job)
+        threading.Thread(target=run, name="tensorkeep-save", daemon=False).start()
+    except BaseException as error:  # no thread to be had, or Ctrl-C: a job that never ends would block all after it
+        run()
+        if not isinstance(error, RuntimeError):
+            raise
     return job
+
+
+def wait_below(key: str) -> None:
+    """Wait for the saves into a folder, and leave their errors to whoever made them."""
+    for job in _current() if _queue else ():
+        if job.key.startswith((key + "/", key + os.sep)):
+            job.wait()
 
 
 class _FailingExit:
@@ -108,20 +125,25 @@ class _FailingExit:
         exit(1)
 
 
-@atexit.register
-def _report_at_exit() -> None:
+def report_failures() -> None:
+    """Wait for every save, and print the errors that nobody has heard. For when the process is about to end."""
     for job in _current():
-        if error := job.wait():
+        if error := job.exception():
             print(f"tensorkeep: a background save failed: {error}", file=sys.stderr, flush=True)
             # An exit handler cannot set the exit status, and exiting here would skip the other handlers and
             # lose buffered files. `sys` is torn down last, so this object exits after all of that.
             vars(sys).setdefault("_tensorkeep_failing_exit", []).append(_FailingExit())
 
 
+# As concurrent.futures does: unlike `atexit`, this also runs in the children of multiprocessing.
+with suppress(RuntimeError):
+    threading._register_atexit(report_failures)  # type: ignore[attr-defined]
+
+
 def _forget_in_child() -> None:
     global _guard
     _queue.clear()
-    _guard = threading.Lock()
+    _guard = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -11,7 +11,7 @@ from ..tensor import CHUNK, ArrayTensor, BufferTensor, Tensor
 from . import buffers, workers
 from .stored import Request, read_bytes
 
-# At most one arena is kept between saves: the largest, so that the next save finds its pages ready.
+# The last arena is kept, so that the next save finds its pages ready.
 _kept: list[Array] = []
 
 
@@ -67,7 +67,8 @@ class Stage:
     def release(self) -> None:
         """Offer the memory to the next stage. The copies must not be read after this."""
         self.copies.clear()
-        _kept[:] = [max([*_kept, self._arena], key=len)]
+        _kept.append(self._arena)
+        del _kept[:-1]  # each step is atomic, so an arena that has just been taken is never put back
 
 
 def _arena(nbytes: int) -> Array:

@@ -16,8 +16,7 @@ from .. import lazy
 from ..dtypes import Array, DType, little_endian
 from ..errors import DamagedCheckpointError, damaged, some
 from ..stores import File
-from ..stores.local.system import address
-from ..tensor import CHUNK, NUMPY, Origin, Shape, Tensor, raw_bytes
+from ..tensor import CHUNK, NUMPY, Origin, Shape, Tensor, address, raw_bytes
 from . import buffers, workers
 
 #: Each run of this many bytes of a tensor has a checksum of its own.

@@ -17,6 +17,8 @@ Tree: TypeAlias = Any
 MAX_DEPTH = 100
 #: The name of a tree that is a single leaf.
 ROOT_NAME = "value"
+#: The kind of `Tagged` node whose info lists the names of parameters elsewhere in the tree.
+OPTIMIZER = "torch.optimizer"
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 

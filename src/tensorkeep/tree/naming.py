@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import MissingNameError, UsageError, some
-from . import Tree, children, leaves, spell, with_children
+from . import OPTIMIZER, Tagged, Tree, children, leaves, spell, with_children
 
 ABSENT: Any = object()
 Path = tuple[Any, ...]
@@ -34,6 +34,8 @@ def subtree(tree: Tree, name: str) -> Tree:
 
 
 def select(tree: Tree, name: str, where: object) -> Tree:
+    if not isinstance(name, str):
+        raise UsageError(f"select={name!r:.60} must be one name. For several, use include=.")
     found = subtree(tree, name.rstrip("/"))
     if found is ABSENT:
         found = leaves(tree).get(name, ABSENT)  # a name with a suffix
@@ -49,7 +51,9 @@ def select(tree: Tree, name: str, where: object) -> Tree:
 
 def matcher(globs: str | Iterable[str]) -> Callable[[str], Any]:
     """A test for names. A glob also covers all that lies under what it matches, and a name matches itself."""
-    patterns = [globs] if isinstance(globs, str) else list(globs)
+    patterns = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+    if not all(isinstance(glob, str) for glob in patterns):
+        raise UsageError(f"{globs!r:.60} is not a glob. Give a string such as 'head.*', or a list of them.")
     choices = [fnmatch.translate(glob + tail) for glob in patterns for tail in ("", "/*")]
     choices += [re.escape(glob) + r"(/|\Z)" for glob in patterns]
     return re.compile("|".join(choices) or "(?!)").match
@@ -64,6 +68,9 @@ class Naming:
     strip_prefix: str = ""
     add_prefix: str = ""
     rename: Mapping[Any, str] | None = None
+
+    def keeps(self, name: str) -> bool:
+        return bool((self.include is None or matcher(self.include)(name)) and not matcher(self.exclude or ())(name))
 
     def apply(self, tree: Tree, where: object) -> Tree:
         if self.include is None and not (self.exclude or self.strip_prefix or self.add_prefix or self.rename):
@@ -87,11 +94,15 @@ class Naming:
                 )
             placed[new] = (old, new != old)
             root.put(*_move(path, nodes, new))
-        return root.build(tree)
+        return root.build(tree, lambda name: add + renamed(name.removeprefix(strip)))
 
 
 def _renamer(rules: Mapping[Any, str]) -> Callable[[str], str]:
     """The first rule that fits applies: an exact name, else a subtree's name, a glob or a compiled regex."""
+    if not isinstance(rules, Mapping) or not all(
+        isinstance(part, str | re.Pattern) for r in rules.items() for part in r
+    ):
+        raise UsageError(f"rename={rules!r:.60} must be a dict from old names or patterns to new ones.")
     patterns: list[tuple[re.Pattern[str], str]] = []
     for old, new in rules.items():
         if isinstance(old, re.Pattern):
@@ -164,12 +175,15 @@ class _Branch:
         else:  # a leaf has this key, as 'w' has beside 'w/Adam'
             self.children["/".join(map(spell, path))] = nodes[-1]
 
-    def build(self, model: Tree) -> Tree:
+    def build(self, model: Tree, renamed: Callable[[str], str] = str) -> Tree:
         built = {
-            key: child.build(self.models[key]) if isinstance(child, _Branch) else child
+            key: child.build(self.models[key], renamed) if isinstance(child, _Branch) else child
             for key, child in self.children.items()
         }
-        return with_children(model, built) if children(model) else built
+        node = with_children(model, built) if children(model) else built
+        if type(node) is Tagged and node.kind == OPTIMIZER and node.info:
+            node.info = list(map(renamed, node.info))
+        return node
 
 
 def merge(trees: list[tuple[str, Tree]]) -> Tree:

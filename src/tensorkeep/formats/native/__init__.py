@@ -8,9 +8,9 @@ from ...tree import ranks
 from ..source import Source
 from . import manifest
 from .reader import Reader
-from .writer import is_manifest, remove, write, write_after
+from .writer import is_data_file, is_manifest, remove, write, write_after
 
-__all__ = ["read", "recognise", "remove", "write", "write_after"]
+__all__ = ["is_data_file", "read", "recognise", "remove", "write", "write_after"]
 
 
 def _head(source: Source) -> Source:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from ... import dtypes
 from ...checkpoint import Checkpoint
-from ...errors import UsageError
+from ...errors import DamagedCheckpointError, NotFoundError, UsageError
 from ...stores import Place
 from ...tensor import Origin, Tensor
 from ...transfer.workers import batches
@@ -53,7 +54,11 @@ def is_manifest(head: Source) -> bool:
     """Even a damaged one, which the data files beside it give away."""
     if b'"tensorkeep"' in head.head[:64] or b'"version":1,"metadata"' in head.head[:128]:
         return True
-    return any(name.startswith("data-") and name.endswith((".safetensors", ".bin")) for name in head.folder.names())
+    return any(map(is_data_file, head.folder.names()))
+
+
+def is_data_file(name: str) -> bool:
+    return re.fullmatch(r"data-[0-9a-f]{20}-[0-9-]+\.(safetensors|bin)", name) is not None
 
 
 def write_tensors(
@@ -116,10 +121,16 @@ def write_after(
 def remove(place: Place) -> None:
     """Remove a checkpoint, or the remains of one, and nothing else that lies in its folder."""
     head = place / manifest.NAME
-    if place.info() is None:
+    if place.is_link or place.info() is None:  # what a link leads to belongs to someone else
+        place.remove()
         return
+    named: set[str] = set()
+    if head.can_swap:  # without a lock, only the files that the manifest names are known to be no live save's
+        with suppress(NotFoundError, DamagedCheckpointError):
+            named = {file.name for file in manifest.summary(head).files}.intersection(place.names())
     head.remove()
     place.sync()  # so that a crash cannot leave a manifest without its files
+    place.discard(named)
     with begin(place):
         pass  # it sweeps the data files that no manifest names
     head.replace().abort()  # and this, a manifest that a killed save was writing

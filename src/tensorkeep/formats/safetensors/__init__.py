@@ -7,6 +7,7 @@ from ...stores import Place
 from ...tree.codec import is_text
 from ..attempt import single_file
 from ..fitting import parse_size
+from ..occupied import refuse_other_format
 from ..source import Source
 from . import layout, record, shards
 from .single import read_file
@@ -55,6 +56,7 @@ def write(checkpoint: Checkpoint, place: Place, *, max_shard_size: int | str | N
     if place.name.endswith(_INDEX):
         place, max_shard_size = place.parent / place.name.removesuffix(shards.SUFFIX), max_shard_size or "5GB"
     elif max_shard_size is not None and not place.name.endswith(_EXTENSION):
+        refuse_other_format(place, "safetensors")
         place = place / f"model{_EXTENSION}"
     index = _index_of(place)
     if max_shard_size is not None:

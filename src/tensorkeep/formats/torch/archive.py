@@ -44,7 +44,9 @@ def read(file: File, start: int = 0, size: int | None = None) -> Checkpoint:
         if not name.startswith((folder + "data/", folder + "code/")):  # misnamed, `byteorder` would be ignored
             _ = member.start
     with parsing(file.place, "its pickle"):
-        checkpoint = record.read(members, folder) or Checkpoint(_read_tree(members, folder, main))
+        checkpoint = record.read(members, folder)
+        if checkpoint is None:  # one without tensors is false too
+            checkpoint = Checkpoint(_read_tree(members, folder, main))
     checkpoint.audits.append(lambda: transfer.run(Member.verify, list(members.values())))
     return checkpoint
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
 from ... import dtypes
@@ -21,6 +22,7 @@ from ..capture import Capture, refuse
 from ..plan import Plan
 
 KEY = "jax.key"
+_DEFAULT = "default"
 
 
 def is_key(value: Any) -> bool:
@@ -58,9 +60,10 @@ def values_of(data: jax.Array) -> Tensor:
 def _put(host: Array, place: Any, weak: bool) -> jax.Array:
     # With 64-bit types switched off, JAX would narrow them without a word.
     with jax.enable_x64(jax.config.jax_enable_x64 or jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype):
-        if weak and (scalar := jax.numpy.asarray(host.item())).dtype == host.dtype:
-            return scalar if place is None else jax.device_put(scalar, place)
-        return jax.device_put(host, place)
+        array = jax.device_put(host, place)
+        if weak:  # only the primitive takes the flag
+            return jax.lax.convert_element_type_p.bind(array, new_dtype=host.dtype, weak_type=True, sharding=None)
+        return array
 
 
 class _Arrays(Arrays):
@@ -79,6 +82,8 @@ class _Arrays(Arrays):
             walk.met.append((name, value))  # keeps the id taken
             walk.tensors[id(value)] = self._tensor(jax.random.key_data(value) if is_key(value) else value, name)
         tensor = walk.tensors[id(value)]
+        if not is_key(value) and value.weak_type:
+            tensor.origin = msgspec.structs.replace(tensor.origin, weak=True)
         return Tagged(KEY, tensor, str(jax.random.key_impl(value))) if is_key(value) else tensor
 
     def _tensor(self, value: jax.Array, name: str) -> Tensor:
@@ -107,17 +112,21 @@ class _Arrays(Arrays):
         data = super().plan(jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=_place(target)), stored, name, plan)
         return data and (lambda: jax.random.wrap_key_data(data(), impl=impl))
 
+    def home(self, origin: Origin) -> Any:
+        return _DEFAULT
+
     def supports(self, dtype: DType) -> bool:
         exotic = ("float6", "float128", "complex256", "complex32", "bcomplex")
         name = dtypes.name(dtype)
         return dtypes.is_number(dtype) and not name.startswith(exotic) and hasattr(jax.numpy, name)
 
     def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
-        place = _device(device) if device is not None else _place(like)
-        if device == "cpu" and jax.default_backend() == "cpu":
+        if device == _DEFAULT or (device == "cpu" and jax.default_backend() == "cpu"):
             place = None  # uncommitted, as a new array is, so that it can meet sharded ones
+        else:
+            place = _device(device) if device is not None else _place(like)
         # A weak type stays weak, or the first step after a resume would promote and compile differently.
-        weak = not source.shape and bool(getattr(like, "weak_type", False))
+        weak = source.origin.weak and dtype == source.dtype
         if isinstance(place, jax.sharding.Sharding) and (len(place.device_set) > 1 or not place.is_fully_addressable):
             return _allocate_shards(source.shape, dtype, place, weak)
         host = empty(source.shape, dtype)

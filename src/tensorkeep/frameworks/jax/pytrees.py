@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -42,8 +43,9 @@ class _MutablePytree(_Pytree):
     mutable = True
 
     def update(self, value: Any, items: dict[Any, Any]) -> None:
-        for name, child in items.items():
-            setattr(value, name, child)
+        new = self.rebuilt(value, items)  # its keys need not be the names of its fields
+        for field in dataclasses.fields(value):
+            setattr(value, field.name, getattr(new, field.name))
 
 
 class _Variable(Adapter):
@@ -53,6 +55,8 @@ class _Variable(Adapter):
         return walk.node(value.get_raw_value(), name)
 
     def plan(self, target: Any, stored: Tree, name: str, plan: Plan) -> Later | None:
+        if type(stored) is dict and list(stored) == ["value"] and not isinstance(target.get_raw_value(), Mapping):
+            stored = stored["value"]  # Orbax names the variable's one child
         later = plan.visit(target.get_raw_value(), stored, name)
         if later is None:
             return None

@@ -14,10 +14,10 @@ from ..python import Generator, StateDict
 from . import composite, sharded
 from .modules import Modules
 from .optimizers import Optimizers
-from .overlap import Fence
+from .overlap import Fence, wait_for_copies
 from .tensors import ARRAYS, note_written
 
-__all__ = ["ARRAYS", "BUILDERS", "Fence", "adapter", "note_written"]
+__all__ = ["ARRAYS", "BUILDERS", "Fence", "adapter", "note_written", "wait_for_copies"]
 
 
 class _Value(Adapter):
@@ -77,12 +77,13 @@ BUILDERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def random_state() -> Any:
-    # Only this process's own device: asking about the others would set up a context on each.
-    cuda = _state_bytes(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else None
-    return {"cpu": _state_bytes(torch.get_rng_state()), "cuda": cuda}
+    generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return {"cpu": _state_bytes(torch.get_rng_state()), "cuda": [_state_bytes(g.get_state()) for g in generators]}
 
 
 def set_random_state(state: Any) -> None:
     torch.set_rng_state(_state_tensor(state["cpu"]))
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(_state_tensor(state["cuda"]))
+    if state["cuda"] and torch.cuda.is_available():
+        torch.cuda.init()  # which carries out any `manual_seed` that was put off until now
+        for generator, data in zip(torch.cuda.default_generators, state["cuda"]):
+            generator.set_state(_state_tensor(data))

@@ -12,6 +12,7 @@ import torch
 
 from ...dtypes import Array
 from ...tensor import Origin
+from ...transfer.workers import Task
 from .memory import CopiedTensor
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
@@ -33,19 +34,26 @@ class CudaTensor(CopiedTensor):
 
     def pin(self, buffer: Array) -> None:
         address = buffer.ctypes.data
-        with _guard, torch.cuda.device(self.value.device):
-            if address not in _pinned:
-                _pinned.add(address)
-                # If pinning is refused, copies still work, through the driver's own staging.
+
+        def register() -> None:
+            with torch.cuda.device(self.value.device):
                 if int(torch.cuda.cudart().cudaHostRegister(address, buffer.nbytes, _PORTABLE)) == 0:
                     weakref.finalize(buffer, _unpin, address, os.getpid()).atexit = False
+
+        with _guard:
+            if address not in _pinned:
+                _pinned.add(address)
+                # If pinning is refused, copies still work. The refusal would stay behind as the thread's last
+                # error, though, and fail its next kernel, so a thread of its own takes the risk.
+                Task(register).result()
 
     @contextmanager
     def _side_stream(self) -> Iterator[None]:
         stream = torch.cuda.Stream(self.value.device)  # from torch's pool, so this is cheap
         stream.wait_event(self.ready)
         with torch.cuda.device(self.value.device), torch.cuda.stream(stream):
-            yield  # the copies block, so nothing is pending on the stream afterwards
+            yield
+        stream.synchronize()  # a copy into a strided tensor ends with a kernel
 
     def read_flat(self, start: int, out: Array) -> None:
         with self._side_stream():

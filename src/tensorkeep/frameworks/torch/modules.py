@@ -99,7 +99,7 @@ def _any_but_fsdp(hooks: Mapping[int, Any]) -> bool:
 def _customs(root: Module) -> tuple[tuple[str, ...], bool]:
     """The prefixes of the modules that may rewrite what they are given, and whether any has a say at all."""
     rewriting = [""] if type(root).load_state_dict is not Module.load_state_dict else []
-    has_say = type(root).state_dict is not Module.state_dict
+    has_say = False
     for prefix, module in _walk(root):
         cls = type(module)
         if _any_but_fsdp(module._load_state_dict_pre_hooks) or cls._load_from_state_dict not in _HARMLESS_LOADERS:
@@ -107,6 +107,7 @@ def _customs(root: Module) -> tuple[tuple[str, ...], bool]:
         elif (
             _any_but_fsdp(module._load_state_dict_post_hooks)
             or module._state_dict_hooks
+            or cls.state_dict is not Module.state_dict
             or cls._save_to_state_dict is not Module._save_to_state_dict
         ):
             has_say = True
@@ -195,7 +196,7 @@ class Modules(Stateful):
                 view, identity, _ = ARRAYS.view(value, full)
                 if (verdict and _differ(value, found[bare])) or plan.fitting(found[bare], view, full) is not None:
                     plan.claim(identity, full, view)
-                    given[key] = plan.build(found[bare], full, "torch")
+                    given[key] = plan.build(found[bare], full, "torch", "cpu")
                     if value.is_meta:
                         _make_room(value, full, plan)
             elif later := plan.visit(value, found[bare], full):
@@ -204,7 +205,7 @@ class Modules(Stateful):
                 given[key] = lambda value=value: value.detach()  # type: ignore[misc]
         if verdict is not None:
             used = {spell(key): node for key, node in spare.items() if spell(key) not in verdict[1]}
-            given |= {key: plan.build(node, prefix + key, "torch") for key, node in used.items()}
+            given |= {key: plan.build(node, prefix + key, "torch", "cpu") for key, node in used.items()}
             spare = {key: node for key, node in spare.items() if spell(key) not in used}
         plan.unexpected(spare, prefix)
         if given:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ...errors import some
 from ...tensor import Tensor
-from ...tree import Tagged, Tree, spell, untagged
+from ...tree import OPTIMIZER, Tagged, Tree, spell, untagged
 from .. import matching
 from ..adapter import Later, Stateful, below
 from ..capture import Capture
@@ -20,7 +20,7 @@ from . import sharded
 from .memory import TO_NUMPY
 from .modules import parameter_names
 
-KIND = "torch.optimizer"
+KIND = OPTIMIZER
 # The entries that have their parameter's shape in torch's optimizers and most others.
 PARAMETER_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
 
@@ -120,6 +120,8 @@ def _fill(optimizer: Optimizer, stored: Tree, name: str, plan: Plan) -> None:
     entries = {index: matching.branch(found[key]) or {} for index, key in enumerate(keys) if key in found}
     # An optimizer is restored whole or not at all, so nothing is planned until all of it is known to fit.
     for index, entry in entries.items():
+        if torch.nn.parameter.is_lazy(parameters[index]):  # its module has yet to give it a shape
+            continue
         shape = tuple(parameters[index].shape)
         for key, node in entry.items():
             if key in PARAMETER_SHAPED and isinstance(node, Tensor) and node.shape != shape:
@@ -169,14 +171,33 @@ def _load(
         later() | {"params": [next(numbers) for _ in group["params"]]}
         for later, group in zip(settings, optimizer.param_groups)
     ]
-    # torch casts state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
-    wide = [
+    own = [
         (parameters[index], key, value)
         for index, entry in state.items()
         for key, value in entry.items()
-        if isinstance(value, torch.Tensor) and key != "step" and value.dtype != parameters[index].dtype
-        if not (value.is_floating_point() and value.itemsize < parameters[index].itemsize)
+        if key != "step" and not _may_be_cast(optimizer, parameters[index], value)
     ]
+    # A learning rate may be a tensor, which a scheduler or a captured graph refers to.
+    held = [{k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in optimizer.param_groups]
     optimizer.load_state_dict({"state": state | shared, "param_groups": groups, **others})
-    for parameter, key, value in wide:
+    for parameter, key, value in own:
         optimizer.state[parameter][key] = value
+    for group, tensors in zip(optimizer.param_groups, held):
+        for key, tensor in tensors.items():
+            if isinstance(new := group.get(key), torch.Tensor) and (new.shape, new.dtype) == (
+                tensor.shape,
+                tensor.dtype,
+            ):
+                group[key] = tensor
+                tensor.detach().copy_(new)
+
+
+def _may_be_cast(optimizer: Optimizer, parameter: torch.Tensor, value: Any) -> bool:
+    """torch casts all state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
+
+    That is let stand where it loses nothing and torch's own optimizers need it.
+    """
+    if not isinstance(value, torch.Tensor):
+        return not isinstance(value, Collection)
+    widens = value.is_floating_point() and value.itemsize < parameter.itemsize
+    return value.dtype == parameter.dtype or (widens and type(optimizer).__module__.startswith("torch.optim"))

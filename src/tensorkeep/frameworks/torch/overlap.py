@@ -21,7 +21,7 @@ from ..registry import adapter_for
 _closed: list[threading.Event] = []
 
 
-def _wait_for_copies(*_: object) -> None:
+def wait_for_copies(*_: object) -> None:
     for lifted in list(_closed):
         lifted.wait()
 
@@ -29,7 +29,7 @@ def _wait_for_copies(*_: object) -> None:
 @functools.cache
 def _install() -> None:
     # One hook for all optimizers, kept for good: removing it from another thread could break a running step.
-    register_optimizer_step_pre_hook(torch.compiler.disable(_wait_for_copies))
+    register_optimizer_step_pre_hook(torch.compiler.disable(wait_for_copies))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_closed.clear)
 
@@ -45,7 +45,7 @@ class Fence:
         self._watched = {
             id(block): (value, value._version)
             for value in values
-            if not value.is_inference() and (tensor := walk.tensors.get(_identity(value))) is not None
+            if _is_worth_waiting_for(value) and (tensor := walk.tensors.get(_identity(value))) is not None
             for block in ([piece.tensor for piece in tensor.pieces] if type(tensor) is Sharded else [tensor])
         }
         self._lifted = threading.Event()
@@ -73,6 +73,11 @@ class Fence:
                 f"{list(changed[0].shape)}, changed outside an optimizer's step while they were being copied. "
                 "Use overlap=False with this training loop."
             )
+
+
+def _is_worth_waiting_for(value: torch.Tensor) -> bool:
+    """Not on the CPU: an operation there is counted only when it ends, so a change under way would go unseen."""
+    return not (value.is_cpu or value.is_inference())
 
 
 def _identity(value: torch.Tensor) -> object:

@@ -42,7 +42,7 @@ def is_dense(value: torch.Tensor) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _facts(
-    cls: type, dtype: torch.dtype, shape: torch.Size, requires_grad: bool
+    cls: Any, dtype: torch.dtype, shape: torch.Size, requires_grad: bool
 ) -> tuple[DType, Shape, int, Origin] | None:
     """What CPU tensors of one kind have in common; None if they need a closer look."""
     ours = TO_NUMPY.get(dtype)
@@ -57,7 +57,7 @@ class _Tensors(Arrays):
     def view(self, value: torch.Tensor, name: str) -> tuple[Tensor, Hashable, bool]:
         # With many small tensors, the number of questions put to each decides the speed of a save.
         try:
-            facts = _facts(type(value), value.dtype, value.shape, value.requires_grad)
+            facts = _facts(value.__class__, value.dtype, value.shape, value.requires_grad)
             if facts and value.is_cpu and value.is_contiguous() and not value.is_neg() and (at := value.data_ptr()):
                 dtype, shape, nbytes, source = facts
                 return BufferTensor(dtype, shape, span(at, nbytes), source, value), (at, shape, dtype), True
@@ -105,12 +105,16 @@ class _Tensors(Arrays):
         raise refuse(name, cause, "Convert it to an ordinary tensor.")
 
     def plan(self, target: torch.Tensor, stored: Tree, name: str, plan: Plan) -> Later | None:
+        if plan.fresh and not plan.loose and _is_trained(target) and plan.builder.device is None:
+            twin = plan.twin(target)  # the very one that the twin of its optimizer trains
+            with plan.mode(fresh=False):
+                return self.plan(twin, stored, name, plan) or (lambda: twin)
         seen = self.view(target, name)
         if (seen[2] or is_dense(target)) and not (type(stored) is Tagged and stored.kind.startswith("torch.")):
             later = plan.array(self, target, seen, stored, name)
             if later is None or plan.fresh or not target.is_meta:
                 return later
-            plan.actions.insert(0, (name, lambda: materialize(target, later)))
+            plan.actions.insert(0, (name, functools.partial(materialize, target, later)))
             return None
         if torch.nn.parameter.is_lazy(target) and isinstance(untagged(stored), Tensor):
             return plan.build(stored, name, "torch")
@@ -120,7 +124,14 @@ class _Tensors(Arrays):
         if tuple(shape) != target.shape:
             plan.mismatch(name, f"the checkpoint has the shape {list(shape)}, the state {list(target.shape)}")
             return None
-        return plan.build(stored, name, "torch", str(target.device))
+        later = plan.build(stored, name, "torch", str(target.device))
+        if plan.fresh or not (target.is_sparse and target.requires_grad):
+            return later
+        plan.actions.append((name, lambda: torch.no_grad()(target.copy_)(later())))  # an optimizer refers to it
+        return None
+
+    def home(self, origin: Origin) -> Any:
+        return "cuda" if origin.device.startswith("cuda") and torch.cuda.is_available() else "cpu"
 
     def supports(self, dtype: DType) -> bool:
         return dtype in FROM_NUMPY
@@ -146,6 +157,10 @@ class _Tensors(Arrays):
         elif requires_grad:
             value.requires_grad_()
         return target, lambda: value
+
+
+def _is_trained(value: torch.Tensor) -> bool:
+    return bool(value.requires_grad and value.is_leaf and not value.is_meta)
 
 
 def materialize(target: torch.Tensor, later: Later) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import stat
 from contextlib import AbstractContextManager, suppress
 
 import xxhash
 
+from ...errors import UsageError
 from ..base import File, Info, Place, Writer
 from . import locks, system
 from .reader import LocalFile
@@ -27,12 +27,21 @@ class LocalPlace(Place):
     @classmethod
     def at(cls, path: str) -> LocalPlace:
         """Fixed now, so that a later `chdir` cannot redirect a background save."""
+        if "\0" in path:
+            raise UsageError(f"{path!r} is not a possible path: it has a NUL in it. Remove that.")
+        # Links on the way are followed, so that two spellings of a place are equal. A link at the end is the place.
         full = os.path.expanduser(path)
-        # Dropping 'link/..' by spelling alone would name another folder than the system does.
-        return cls(os.path.realpath(full) if ".." in re.split(r"[/\\]", full) else os.path.abspath(full), path)
+        folder, name = os.path.split(full.rstrip("/" + os.sep) or full)
+        if name in ("", ".", ".."):
+            return cls(os.path.realpath(full), path)
+        return cls(os.path.join(os.path.realpath(folder or "."), name), path)
 
     def __str__(self) -> str:
         return self.shown
+
+    @property
+    def is_link(self) -> bool:
+        return os.path.islink(self.local_path)
 
     @property
     def name(self) -> str:
@@ -68,6 +77,9 @@ class LocalPlace(Place):
 
     def create(self, size: int | None = None) -> Writer:
         return LocalWriter(self, self.local_path, size)
+
+    def create_like(self, model: Place, size: int | None = None) -> Writer:
+        return LocalWriter(self, self.local_path, size, inherit_mode=model.local_path)
 
     def replace(self, size: int | None = None) -> Writer:
         return _Replacement(self, size)
