@@ -119,7 +119,7 @@ tk.save(sys.argv[1], state)
 tk.restore(sys.argv[1], state)
 print(round(status("VmHWM") - before))
 """
-IMPORT = "import time, numpy; t = time.perf_counter(); import tensorkeep; print((time.perf_counter() - t) * 1000)"
+IMPORT = "import time, numpy; t = time.perf_counter(); import tensorkeep as k; k.save, k.load; print((time.perf_counter() - t) * 1000)"
 
 
 def output(code, *arguments):
@@ -135,10 +135,11 @@ def main(parts):
             run("20,000 small", states.small(), folder, skip=["DCP"])  # which takes over a minute
         if "footprint" in parts:
             half = int(2e9 * harness.SCALE)
+            extra = output(MEMORY, folder / "m", half)
+            print(f"\nExtra memory to save and restore {2 * half / 1e9:g} GB: {extra:.0f} MB.")
             print(
-                f"\nExtra memory to save and restore {2 * half / 1e9:g} GB: {output(MEMORY, folder / 'm', half):.0f} MB."
+                f"`import tensorkeep` after NumPy, with `save` and `load`: {sorted(output(IMPORT) for _ in range(7))[3]:.0f} ms."
             )
-            print(f"`import tensorkeep` after NumPy: {sorted(output(IMPORT) for _ in range(7))[3]:.0f} ms.")
 
 
 if __name__ == "__main__":

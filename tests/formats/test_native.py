@@ -12,6 +12,7 @@ from support import DATA, assert_same
 
 import tensorkeep as tk
 from tensorkeep.formats.native import manifest
+from tensorkeep.stores import locate
 
 
 def version_1_state():
@@ -82,3 +83,20 @@ def test_many_data_files_need_few_descriptors(tmp_path, monkeypatch):
     with tk.open(tmp_path) as checkpoint:
         assert_same(tk.load(checkpoint), state)
         assert len(os.listdir("/dev/fd")) < before + 100
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_store_that_is_not_asked_for_sizes_is_not_asked_for_vast_reads_either(compress):
+    import msgspec
+
+    tk.save(folder := locate(f"memory://vast-{compress}"), {"w": np.ones(3)}, compress=compress)
+    found = msgspec.json.decode((folder / "checkpoint.json").read(), type=manifest.Manifest)
+    found.files[0].size, found.files[0].start = 1 << 50, 1 << 45
+    (folder / "checkpoint.json").write(manifest.encode(found, folder))
+    with pytest.raises(tk.DamagedCheckpointError):
+        tk.load(folder)
+
+
+def test_a_save_within_a_save_to_the_same_path_is_refused_and_does_not_hang(tmp_path):
+    with locate(tmp_path / "checkpoint.json").lock(), pytest.raises(tk.ConflictError):
+        tk.save(tmp_path, 1)

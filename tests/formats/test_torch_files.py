@@ -342,3 +342,8 @@ def test_reading_and_writing_do_not_import_torch(tmp_path):
     """
     python(code, tmp_path / "f.pt")
     Net().load_state_dict(torch.load(tmp_path / "f.pth")["model"])
+
+
+def test_a_file_without_tensors_keeps_its_metadata(tmp_path):
+    tk.save(tmp_path / "x.pt", {"a": 1}, metadata={"k": 2})
+    assert tk.open(tmp_path / "x.pt").metadata == {"k": 2}

@@ -14,7 +14,7 @@ from ...errors import damaged, parsing
 from ...stores import File, Writer
 from ...tensor import CHUNK, Tensor
 from ...transfer import BLOCK, buffers
-from ..safetensors.layout import Layout
+from ..safetensors.layout import MAX_HEADER, Layout
 from . import planes
 from .manifest import Compression
 
@@ -87,7 +87,8 @@ class ExpandedFile(File):
         self.file, self.compression = file, compression
         self._lock = threading.Lock()
         self._table: Array | None = None
-        if not 0 < compression.size <= BLOCK * ((file.size - compression.table) // _ROW.itemsize):
+        table = file.size - compression.table
+        if table > MAX_HEADER or not 0 < compression.size <= BLOCK * (table // _ROW.itemsize):
             raise damaged(file.place, "its recorded size does not fit its table of frames")
 
     def _rows(self, offset: int, count: int) -> list[tuple[int, int, int, int, int]]:

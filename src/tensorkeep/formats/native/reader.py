@@ -99,6 +99,8 @@ class Reader:
 
     def _read_sums(self, number: int) -> bytes:
         file, record = self.files[number], self.manifest.files[number]
+        if record.start > layout.MAX_HEADER:
+            raise damaged(file.place, f"its header is recorded as {record.start:,} bytes, past the limit")
         try:
             header = file.read(0, record.start)
         except NotFoundError:

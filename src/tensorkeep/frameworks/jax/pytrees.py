@@ -84,6 +84,13 @@ class _Graph(Stateful):
             plan.actions.append((name, lambda: nnx.update(target, state())))
 
 
+def _is_registered(cls: type) -> bool:
+    # Every type in a state comes by here, so a JAX too old for us, merely imported, must not break saving.
+    if hasattr(jax.tree_util, "is_tree_node"):
+        return bool(jax.tree_util.is_tree_node(cls))
+    return cls in jax._src.tree_util._registry
+
+
 def adapter(cls: type) -> Adapter | None:
     if nnx := sys.modules.get("flax.nnx"):
         if issubclass(cls, nnx.Variable):
@@ -91,7 +98,7 @@ def adapter(cls: type) -> Adapter | None:
         if issubclass(cls, nnx.Pytree):
             return _Graph()
     # Python's own containers, and mappings such as FrozenDict, keep their order and key types without JAX.
-    if issubclass(cls, Mapping | list | tuple) or cls is type(None) or not jax.tree_util.is_tree_node(cls):
+    if issubclass(cls, Mapping | list | tuple) or cls is type(None) or not _is_registered(cls):
         return None
     parameters = getattr(cls, "__dataclass_params__", None)
     return _MutablePytree() if parameters and not parameters.frozen else _Pytree()

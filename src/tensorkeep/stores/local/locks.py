@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,10 +15,13 @@ from . import system
 from .system import reporting
 
 _open: set[int] = set()
+#: The thread that holds each lock.
+_holders: dict[str, int] = {}
 
 
 def _drop_in_child() -> None:
     # A forked data loader would otherwise keep its killed trainer's lock alive.
+    _holders.clear()
     while _open:
         os.close(_open.pop())
 
@@ -87,13 +91,16 @@ def _acquire(place: object, path: str, wait: bool) -> tuple[int, bool]:
 
 @contextmanager
 def hold(place: object, path: str, wait: bool) -> Iterator[bool]:
+    # A signal handler that saves where it has interrupted a save would wait for itself.
+    wait = wait and _holders.get(path) != threading.get_ident()
     with reporting(place, "write"):
         descriptor, exclusive = _acquire(place, path, wait)
-    owner = os.getpid()
+    owner, _holders[path] = os.getpid(), threading.get_ident()
     try:
         yield exclusive
     finally:
         if os.getpid() == owner:
+            _holders.pop(path, None)
             _release(descriptor, path)
 
 

@@ -8,8 +8,7 @@ import stat
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from ...errors import ConflictError, UsageError
 from ..base import PAGE, File, Place
@@ -57,14 +56,9 @@ class LocalFile(File):
         self._identity: tuple[int, ...] | None = None
         self._closed = False
         if size is None:
-            with self._using() as handles:
-                size = handles.stat.st_size
+            with reporting(self.place, "read"):
+                size = self._reopen().stat.st_size
         self.size = size
-
-    @contextmanager
-    def _using(self) -> Iterator[_Handles]:
-        with reporting(self.place, "read"):
-            yield self._handles or self._reopen()
 
     def _reopen(self) -> _Handles:
         if self._closed:
@@ -89,7 +83,8 @@ class LocalFile(File):
     def read_into(self, offset: int, out: memoryview) -> None:
         if offset < 0:
             raise self.cut(offset)
-        with self._using() as handles:
+        with reporting(self.place, "read"):
+            handles = self._handles or self._reopen()
             done = 0
             while done < len(out):
                 count = system.read_at(handles.buffered, offset + done, out[done:])
@@ -100,7 +95,8 @@ class LocalFile(File):
     def is_cached(self, offset: int, count: int) -> bool:
         if self.size < system.DIRECT_FROM:
             return True
-        with self._using() as handles:
+        with reporting(self.place, "read"):
+            handles = self._handles or self._reopen()
             handles.prepare_direct()
             if handles.direct is None or handles.residency is None or offset + count > handles.stat.st_size:
                 return True
@@ -108,7 +104,8 @@ class LocalFile(File):
 
     def read_bulk(self, offset: int, count: int, scratch: memoryview) -> memoryview:
         skip = offset % PAGE
-        with self._using() as handles:
+        with reporting(self.place, "read"):
+            handles = self._handles or self._reopen()
             handles.prepare_direct()
             done = 0
             if (direct := handles.direct) is not None:

@@ -9,12 +9,9 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import numpy as np
 
 from ...errors import AccessError, CheckpointError, NotFoundError, StorageError
+from ...tensor import address
 from ..base import PAGE
 
 BINARY: int = getattr(os, "O_BINARY", 0)
@@ -36,25 +33,25 @@ _REMEDIES = {
 }
 
 
-@contextmanager
-def reporting(place: object, doing: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except OSError as error:
-        remedy = _REMEDIES.get(error.errno or 0, "Check the disk and try again.")
-        kinds = {FileNotFoundError: NotFoundError, PermissionError: AccessError}
-        kind = kinds.get(type(error), StorageError)
-        raise kind(f"Could not {doing} {place}: {error.strerror or error}. {remedy}", error.errno) from error
+class reporting:
+    """Turns the system's errors within a block into ours. A class, because it is entered for every read."""
+
+    def __init__(self, place: object, doing: str) -> None:
+        self.place, self.doing = place, doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, CheckpointError):
+            remedy = _REMEDIES.get(error.errno or 0, "Check the disk and try again.")
+            kind = {FileNotFoundError: NotFoundError, PermissionError: AccessError}.get(type(error), StorageError)
+            cause = error.strerror or error
+            raise kind(f"Could not {self.doing} {self.place}: {cause}. {remedy}", error.errno) from error
 
 
 def identity(found: os.stat_result) -> tuple[int, ...]:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def address(data: memoryview) -> int:
-    return int(np.frombuffer(data, np.uint8).__array_interface__["data"][0])
 
 
 def sync(descriptor: int) -> None:

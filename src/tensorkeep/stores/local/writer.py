@@ -8,6 +8,7 @@ import stat
 import threading
 from contextlib import suppress
 
+from ...tensor import address
 from ..base import PAGE, Place, Writer
 from . import system
 from .system import reporting
@@ -61,7 +62,7 @@ class LocalWriter(Writer):
         tail = self._add_to_page(last, data[last - offset :])
         middle = data[first - offset : last - offset]
         parts = [part for part in (head, middle, tail) if part]
-        aligned = not middle or system.address(middle) % PAGE == 0
+        aligned = not middle or address(middle) % PAGE == 0
         self._write(offset - offset % PAGE if head else first, parts, direct=aligned)
 
     def _add_to_page(self, offset: int, data: memoryview) -> memoryview | None:
