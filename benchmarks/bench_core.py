@@ -1,6 +1,5 @@
 """save, restore and load, beside the other fast checkpoint libraries."""
 
-import mmap
 import os
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from harness import US
 from runai_model_streamer import SafetensorsStreamer
 
 import tensorkeep as tk
+from tensorkeep.transfer import buffers
 
 warnings.simplefilter("ignore")
 FILES = {US: "native", "safetensors": "a.safetensors", "torch.save": "a.pt", "DCP": "dcp", "ztensor": "a.zt"}
@@ -60,18 +60,19 @@ RESTORE = {
 }
 
 
-def raw(path, nbytes, write):
-    """The disk's own speed: direct I/O from 16 threads on one small buffer, with no copy and no checksum."""
-    chunk = 4 << 20
-    buffer = mmap.mmap(-1, chunk, flags=mmap.MAP_PRIVATE)
-    buffer.madvise(mmap.MADV_HUGEPAGE)
-    buffer[:] = os.urandom(4096) * (chunk // 4096)
+def raw(path, memory, write):
+    """The disk's own speed: direct I/O from 16 threads on aligned memory, with no copy and no checksum."""
+    chunk, nbytes = 4 << 20, len(memory)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
     if write:
         os.posix_fallocate(descriptor, 0, nbytes)
     move = os.pwritev if write else os.preadv
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda offset: move(descriptor, [buffer], offset), range(0, nbytes, chunk)))
+        list(
+            pool.map(
+                lambda offset: move(descriptor, [memory[offset : offset + chunk]], offset), range(0, nbytes, chunk)
+            )
+        )
     os.fsync(descriptor)
     os.close(descriptor)
 
@@ -79,6 +80,8 @@ def raw(path, nbytes, write):
 def run(label, state, folder, skip=(), with_raw=False):
     paths = {name: str(folder / file) for name, file in FILES.items() if name not in skip} | {"raw": folder / "raw"}
     nbytes, target = sum(tensor.nbytes for tensor in state.values()), states.blank(state)
+    memory = buffers.allocate(nbytes - nbytes % 4096)
+    torch.from_numpy(memory).view(torch.float32).uniform_()
 
     def save(name):
         SAVE[name](paths[name], state)
@@ -86,7 +89,7 @@ def run(label, state, folder, skip=(), with_raw=False):
             harness.fsync(paths[name])
 
     def compare(work, contenders, before, write=None):
-        disk = {"raw": lambda: raw(paths["raw"], nbytes, write)} if with_raw and write is not None else {}
+        disk = {"raw": lambda: raw(paths["raw"], memory, write)} if with_raw and write is not None else {}
         seconds = harness.measure(contenders | disk, lambda name: before(paths[name]))
         limit = seconds.pop("raw", None)
         harness.report(f"{label}: {work}", seconds)
@@ -119,7 +122,12 @@ tk.save(sys.argv[1], state)
 tk.restore(sys.argv[1], state)
 print(round(status("VmHWM") - before))
 """
-IMPORT = "import time, numpy; t = time.perf_counter(); import tensorkeep as k; k.save, k.load; print((time.perf_counter() - t) * 1000)"
+IMPORT = """
+import time, numpy
+start = time.perf_counter()
+from tensorkeep import save, load
+print((time.perf_counter() - start) * 1000)
+"""
 
 
 def output(code, *arguments):

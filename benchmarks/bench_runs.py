@@ -18,6 +18,7 @@ import tensorkeep as tk
 
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
+IN_JAX = "JAX: "
 
 
 def savers(state):
@@ -25,11 +26,12 @@ def savers(state):
     import jax
     import orbax.checkpoint as ocp
 
-    arrays = jax.block_until_ready({name: jax.numpy.array(tensor.numpy()) for name, tensor in state.items()})
+    arrays = {name: tensor.numpy() for name, tensor in state.items()}
+    immutable = jax.block_until_ready({name: jax.numpy.array(array) for name, array in arrays.items()})
     stager, orbax = BlockingAsyncStager(cache_staged_state_dict=True), ocp.StandardCheckpointer()
 
-    def with_orbax(path):
-        orbax.save(path, arrays)
+    def with_orbax(path, tree):
+        orbax.save(path, tree)
         return orbax.wait_until_finished
 
     def with_dcp(path, **options):
@@ -44,7 +46,9 @@ def savers(state):
         US: lambda path: tk.save_async(path, state).result,
         "DCP, cached stager": lambda path: with_dcp(path, async_stager=stager),
         "DCP": with_dcp,
-        "Orbax": with_orbax,
+        "Orbax": lambda path: with_orbax(path, arrays),
+        IN_JAX + US: lambda path: tk.save_async(path, immutable).result,
+        IN_JAX + "Orbax": lambda path: with_orbax(path, immutable),
     }
 
 
@@ -59,7 +63,7 @@ def costs(folder):
         return time.perf_counter() - start
 
     contenders = savers(states.transformer())
-    steps = int(5 * harness.SCALE * 100 / train(100))  # long enough for the slowest save to end within it
+    steps = int(4 * harness.SCALE * 100 / train(100))  # long enough for the slowest save to end within it
     held, lost = ({name: [] for name in contenders} for _ in range(2))
     for _ in range(harness.REPEATS + 1):
         alone = train(steps)
@@ -73,7 +77,10 @@ def costs(folder):
             harness.remove(folder / "c")
     for work, times in (("caller held by a background save", held), ("training time lost per checkpoint", lost)):
         # The first round is left out: it allocates the staging memory, for DCP's cached stager as for us.
-        harness.report(f"1.6 GB: {work}", {name: statistics.median(each[1:]) for name, each in times.items()})
+        medians = {name: statistics.median(each[1:]) for name, each in times.items()}
+        in_jax = {name.removeprefix(IN_JAX): medians.pop(name) for name in list(medians) if name.startswith(IN_JAX)}
+        harness.report(f"1.6 GB: {work}", medians)
+        harness.report(f"1.6 GB of JAX arrays on the CPU: {work}", in_jax)
 
 
 def resident():

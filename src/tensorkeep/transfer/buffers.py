@@ -12,22 +12,26 @@ import numpy as np
 
 from ..dtypes import Array
 from ..stores.base import PAGE
-from ..tensor import CHUNK
+from ..tensor import CHUNK, address
 from .workers import THREADS
 
 _WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which the mmap module does not name
+_HUGE_PAGE = 2 << 20
 _spare: list[Array] = []
 
 
 def allocate(nbytes: int) -> Array:
     if sys.platform != "linux":
         return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    # On whole huge pages, a direct read or write is one piece to the disk and not a thousand.
+    skip = -address(memoryview(memory)) % _HUGE_PAGE
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, skip, nbytes - nbytes % _HUGE_PAGE)
     # Were the pages shared with a forked data loader, each would be copied again at its next use.
-    for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK):
-        with suppress(OSError):
-            memory.madvise(advice)
-    return np.frombuffer(memory, np.uint8)
+    with suppress(OSError):
+        memory.madvise(_WIPE_ON_FORK)
+    return np.frombuffer(memory, np.uint8, nbytes, skip)
 
 
 def take() -> Array:

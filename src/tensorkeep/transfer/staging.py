@@ -59,7 +59,8 @@ class Stage:
                 out[:] = tensor.data
             else:
                 tensor.pin(self._arena)
-                step = 8 * CHUNK
+                # Few, long copies: past a size, memcpy stops reading its target first, and is far faster.
+                step = max(8 * CHUNK, len(self._arena) // (2 * workers.CORES) // CHUNK * CHUNK)
                 requests += [(tensor, at, out[at : at + step]) for at in range(0, len(out), step)]
         batches = workers.batches(requests, lambda request: len(request[2]), CHUNK)
         workers.run(read_bytes, batches, workers.CORES)
