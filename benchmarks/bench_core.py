@@ -145,9 +145,8 @@ def main(parts):
             half = int(2e9 * harness.SCALE)
             extra = output(MEMORY, folder / "m", half)
             print(f"\nExtra memory to save and restore {2 * half / 1e9:g} GB: {extra:.0f} MB.")
-            print(
-                f"`import tensorkeep` after NumPy, with `save` and `load`: {sorted(output(IMPORT) for _ in range(7))[3]:.0f} ms."
-            )
+            importing = sorted(output(IMPORT) for _ in range(7))[3]
+            print(f"`from tensorkeep import save, load` after NumPy: {importing:.0f} ms.")
 
 
 if __name__ == "__main__":

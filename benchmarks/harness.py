@@ -7,6 +7,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from collections import deque
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -61,8 +62,10 @@ def remove(path):
 def measure(contenders, before=lambda name: None, repeats=REPEATS):
     """The median seconds of each function. They take turns, so that drift in the machine falls on all alike."""
     times = {name: [] for name in contenders}
+    turns = deque(contenders.items())
     for _ in range(repeats):
-        for name, function in contenders.items():
+        turns.rotate()  # going first has its costs, such as touching memory that has lain idle
+        for name, function in turns:
             before(name)
             gc.collect()
             _LIBC.malloc_trim(0)  # or whoever came second would find the pages that the first had faulted in

@@ -131,10 +131,14 @@ class Checked(Tensor):
 
     def read_flat(self, start: int, out: Array) -> None:
         if len(out) == self.size:
-            value = 0
-            for at in range(0, len(out), self.chunk_size):  # each chunk is summed while it is in the CPU's cache
-                part = out[at : at + self.chunk_size]
-                self.tensor.read_flat(at, part)
+
+            def read(at: int) -> Array:
+                self.tensor.read_flat(at, part := out[at : at + self.chunk_size])
+                return part
+
+            # Each chunk is summed while it is in the CPU's cache, and the next ones are being read.
+            value, starts = 0, range(0, len(out), self.chunk_size)
+            for part in workers.ordered(read, starts, min(len(starts), workers.CORES + 1)):
                 value = self.update(raw_bytes(part), value)
             self._conclude(value)
             return
