@@ -106,12 +106,12 @@ def long_runs(folder):
         runs = {US: long, "tensorkeep in a new run": new}
         saves = {name: lambda run=run: run.save(next(numbers), state).result() for name, run in runs.items()}
         harness.compare("a small save into a run of 10,000 steps", saves, repeats=31)
-    print(f"\nFrom the 20th to the 200th save of 67 MB, resident memory grew by {growth:.1f} MB.")
+    print(f"| growth of resident memory from the 20th to the 200th save of 67 MB: {growth:.1f} MB | | | |")
 
 
 if __name__ == "__main__":
     harness.heading("Runs")
     with harness.scratch() as scratch:
-        for part in (costs, long_runs):
+        for part in (long_runs, costs):  # in this order, so that no leftovers blur the measure of memory
             if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 part(scratch)

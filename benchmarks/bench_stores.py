@@ -39,7 +39,7 @@ def compare(work, contenders, endpoint, rate, before=lambda name: None):
         return run
 
     seconds = measure({name: counted(name) for name in contenders}, before)
-    requests = " against ".join(str(count) for count, _ in costs.values())
+    requests = " against ".join(str(costs[name][0]) for name in contenders)
     report(f"{work} ({requests} requests; the server took {costs[US][1]:.1f} cores)", seconds)
 
 
