@@ -1,12 +1,15 @@
 """python examples/train_torch.py RUN [STEPS]: a PyTorch run that can be killed at any moment and started again."""
 
 import sys
+import warnings
 
 import torch
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tensorkeep as tk
+
+warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata calls it
 
 
 class Model(nn.Module):

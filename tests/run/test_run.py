@@ -339,3 +339,8 @@ def test_a_signal_waits_for_the_handlers_saves_however_the_loop_ends(tmp_path, e
     assert result.returncode == -signal.SIGTERM and tk.exists(tmp_path / "extra")
     assert ("own error" in result.stderr) == ("raise" in ending)
     assert saved(tmp_path / "run") == [1] * (ending == "pass")
+
+
+def test_save_refuses_a_run_that_has_no_step_yet(tmp_path):
+    with tk.Run(tmp_path), pytest.raises(tk.UsageError, match="no step yet"):
+        tk.save(tmp_path, {})

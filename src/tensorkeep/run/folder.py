@@ -107,7 +107,7 @@ class Folder:
         """Whether a step that is not committed has data, and no sign that a save was at work on it."""
         step = self.step(number)
         names = step.names() if self.format == "native" and step.local_path else ()
-        return any(map(native.is_data_file, names)) and not any(name.endswith("lock") for name in names)
+        return any(map(native.is_data_file, names)) and not (step / manifest.NAME).has_lock_file
 
     def newest_first(self) -> Iterator[int]:
         return filter(self.is_committed, reversed(self.numbers()))

@@ -15,6 +15,7 @@ from ..errors import DamagedCheckpointError, NotFoundError, UsageError, some
 from ..formats.native import manifest
 from ..stores import Place, locate
 from .folder import Folder
+from .ownership import is_owned
 
 _REFERENCE = re.compile(r"(.+)@(latest|best|\d+)")
 
@@ -145,3 +146,5 @@ def _pick(folder: Folder, which: str, place: Place) -> Place:
 def refuse_writing(place: Place) -> None:
     if reference := _reference(place):
         raise UsageError(f"{place} names a step of the run {reference[0].place}, for reading. Use Run to add a step.")
+    if is_owned(place):
+        raise UsageError(f"{place} is the folder of a run that has no step yet. Use Run to add one.")

@@ -51,6 +51,17 @@ class Ownership:
         self.release()
 
 
+def is_owned(run: Place) -> bool:
+    """Whether a live trainer holds the run's lock."""
+    try:
+        if (run / "trainer").has_lock_file:
+            with (run / "trainer").lock(wait=False):
+                pass
+    except ConflictError:
+        return True
+    return False
+
+
 def _claim(owner: Place, token: bytes, take_over: bool) -> Info | None:
     for _ in range(_TRIES):
         found = owner.info()

@@ -111,6 +111,11 @@ class Place(ABC):
     guard: Callable[[], None] | None = None
 
     @property
+    def has_lock_file(self) -> bool:
+        """Whether someone holds this place's lock, or died holding it."""
+        return False
+
+    @property
     def is_link(self) -> bool:
         return False
 

@@ -125,7 +125,15 @@ class LocalPlace(Place):
             system.sync_folder(self.local_path)
 
     def lock(self, *, wait: bool = True) -> AbstractContextManager[bool]:
-        return locks.hold(self, self.parent.local_path + os.sep + self.helper_prefix + "lock", wait)
+        return locks.hold(self, self._lock_path, wait)
+
+    @property
+    def _lock_path(self) -> str:
+        return os.path.join(self.parent.local_path, self.helper_prefix + "lock")
+
+    @property
+    def has_lock_file(self) -> bool:
+        return os.path.exists(self._lock_path)
 
     @property
     def helper_prefix(self) -> str:
