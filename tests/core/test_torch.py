@@ -355,3 +355,13 @@ def test_another_scheduler_and_untied_weights_for_a_tied_meta_model_are_refused(
         tied = Net()
     with pytest.raises(tk.MismatchError, match="tied"):
         tk.restore(path, tied, select="model")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_like_gives_a_working_lbfgs_and_refuses_a_scripted_module(path):
+    model = nn.Linear(2, 1)
+    tk.save(path, state := {"model": model, "optimizer": torch.optim.LBFGS(model.parameters())})
+    built = tk.load(path, like=state)
+    assert built["optimizer"]._params[0] is built["model"].weight
+    with pytest.raises(tk.UsageError, match="TorchScript"):
+        tk.load(path, select="model", like=torch.jit.script(model))

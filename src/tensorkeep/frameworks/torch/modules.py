@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ...errors import CheckpointWarning, some
+from ...errors import CheckpointWarning, UsageError, some
 from ...tensor import Tensor
 from ...tree import Tagged, Tree, spell
 from .. import matching
@@ -159,6 +159,12 @@ class Modules(Stateful):
         versions = getattr(state, "_metadata", {})
         bare_versions = {bare: versions[key] for bare, key in _bare_keys(module, versions).items()}
         return Tagged("OrderedDict", children, walk.plain(bare_versions, name))
+
+    def plan(self, target: Module, stored: Tree, name: str, plan: Plan) -> Later | None:
+        if plan.fresh and not plan.loose and any(isinstance(part, torch.jit.ScriptModule) for _, part in _walk(target)):
+            # A copy's parameters stay attached to the original's, so it would not train.
+            raise UsageError("A TorchScript module in `like` cannot be copied. Use restore to fill it in place.")
+        return super().plan(target, stored, name, plan)
 
     def fill(self, target: Module, stored: Tree, name: str, plan: Plan) -> None:
         module, branch = _unwrap(target), matching.branch(stored)

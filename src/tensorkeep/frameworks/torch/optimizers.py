@@ -49,6 +49,14 @@ class Optimizers(Stateful):
         walk.finally_.append(lambda: setattr(node, "info", _names(value, walk.met)))
         return node
 
+    def plan(self, target: Optimizer, stored: Tree, name: str, plan: Plan) -> Later | None:
+        if plan.fresh and not plan.loose:  # a copy lacks whatever else the class keeps, such as LBFGS's `_params`
+            twin = vars(plan.twin(target))
+            twin |= {
+                key: plan.twin(part) for key, part in vars(target).items() if key not in twin and not callable(part)
+            }
+        return super().plan(target, stored, name, plan)
+
     def fill(self, target: Optimizer, stored: Tree, name: str, plan: Plan) -> None:
         if _keeps_own_layout(target):
             STATE_DICT.fill(target, stored, name, plan)
