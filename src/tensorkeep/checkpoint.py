@@ -28,6 +28,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self.extras: dict[str, Any] = extras or {}
         self.format = ""
         self.path = ""
+        #: Equal only for the same save, where the format has a way to tell. Ranks compare it.
+        self.identity: object = None
         #: Checks of stored bytes that belong to no tensor, for `verify`. Each raises on damage.
         self.audits: list[Callable[[], object]] = []
         #: For formats that open files only as they are read: raises unless all are there, for `exists`.
@@ -40,7 +42,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """The same checkpoint with other contents. Closing the result does not close this one."""
         other = Checkpoint(tree, self.metadata, extras=self.extras)
         other.format, other.path, other.audits = self.format, self.path, self.audits
-        other.check_files, other.is_cached = self.check_files, self.is_cached
+        other.identity, other.check_files, other.is_cached = self.identity, self.check_files, self.is_cached
         return other
 
     @cached_property

@@ -110,6 +110,18 @@ def test_a_load_starts_again_when_the_checkpoint_is_replaced(s3, proxy):
     assert holds(s3) == (2, 2)
 
 
+@pytest.mark.parametrize(("format", "data"), [("safetensors", "-of-"), ("tfjs", ".bin"), ("tf-v2", ".data-")])
+def test_a_load_starts_again_when_files_that_an_index_names_are_replaced(s3, proxy, format, data):
+    options = SHARDS if format == "safetensors" else {"format": format}
+    url = f"{s3}/model" if format == "tf-v2" else s3
+    tk.save(url, {"w": np.float32([1, 1]), "v": np.float32([1, 1])}, **options)
+    fault = proxy.fail(
+        f"GET .*{data}", lambda: tk.save(url, {"w": np.float32([2, 2]), "v": np.float32([2, 2])}, **options) and None
+    )
+    assert {name: array.tolist() for name, array in tk.load(url).items()} == {"w": [2, 2], "v": [2, 2]}
+    assert not fault.left
+
+
 def test_removing_a_checkpoint_removes_its_data(s3):
     save(s3, 1)
     native.remove(locate(s3))

@@ -91,7 +91,7 @@ def _together(team: Team, reading: Reading, checkpoint: Checkpoint | Exception) 
     result = []
     wait_for_background()
     with team.call("restore") as call:
-        if not call.agree(lambda: (opened().path, opened().extras.get("manifest"), _fits(reading)), _all_fit):
+        if not call.agree(lambda: (opened().path, opened().identity, _fits(reading)), _all_fit):
             # The work is divided in another way now, so a name is unexpected only if no rank has a use for it.
             reading.plan.report.unexpected[:] = call.agree(replan, _common)
         call.agree(reading.check)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +13,16 @@ import msgspec
 
 from .. import dtypes
 from ..dtypes import DType
-from ..errors import CheckpointError, DamagedCheckpointError, NotFoundError, UnsupportedError, damaged, parsing
-from ..stores import File, Info, Place
+from ..errors import (
+    CheckpointError,
+    ConflictError,
+    DamagedCheckpointError,
+    NotFoundError,
+    UnsupportedError,
+    damaged,
+    parsing,
+)
+from ..stores import File, Info, Place, recall
 from ..tree.naming import matcher
 from . import downloads
 from .downloads import HEAD
@@ -106,6 +114,22 @@ class Source:
         if error := downloads.unfinished(place) or (head and downloads.stand_in(place, head)):
             raise error
         return file
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """For opening the files that this one names. Saves reuse such names, so they are its own only if it stays."""
+        before = self.info
+        try:
+            yield
+        except DamagedCheckpointError:
+            self._require(before)
+            raise
+        self._require(before)
+
+    def _require(self, before: Info | None) -> None:
+        recall.forget()
+        if before is None or (now := self.place.info()) is None or now.identity != before.identity:
+            raise ConflictError(f"{self} was replaced while it was being read. Open it again.")
 
     def side_file(self) -> bytes:
         """All of a text file, without the byte order mark that some editors add."""

@@ -151,7 +151,7 @@ class Reader:
         found = self.manifest
         tree = codec.decode(found.tree, [self.tensor(entry) for entry in found.tensors])
         checkpoint = Checkpoint(tree, codec.decode(found.metadata), extras=codec.decode(found.extras))
-        checkpoint.extras["manifest"] = found.tensorkeep  # by which ranks know that they have opened the same one
+        checkpoint.identity = found.tensorkeep
         checkpoint.check_files = self.check_files
         checkpoint.audits += [sums.digests for _, _, sums in self._places]
         return checkpoint

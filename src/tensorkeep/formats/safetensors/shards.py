@@ -33,7 +33,11 @@ def _seal(text: str, seals: list[str | None]) -> str:
 
 
 def read(source: Source) -> Checkpoint:
-    index: Index = source.json(Index)
+    with source.unchanged():
+        return _read(source, source.json(Index))
+
+
+def _read(source: Source, index: Index) -> Checkpoint:
     names = list(dict.fromkeys(index.weight_map.values()))
     ahead = 1 if source.place.local_path else THREADS  # each header is a round trip or two on a remote store
     shards = dict(zip(names, ordered(lambda name: read_file(source.open_member(name)), names, ahead)))

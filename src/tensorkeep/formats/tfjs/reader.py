@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ... import dtypes, transfer
 from ...checkpoint import Checkpoint
-from ...errors import ConflictError, DamagedCheckpointError, UnknownFormatError, UnsupportedError, damaged, some
+from ...errors import DamagedCheckpointError, UnknownFormatError, UnsupportedError, damaged, some
 from ...stores import File
 from ...tensor import Tensor
 from ...transfer.stored import check_shape
@@ -68,16 +68,11 @@ def read(source: Source) -> Checkpoint:
     groups, metadata, topology, is_bare = manifest.parse(head)
     if is_bare and not topology and manifest.BINARY_TOPOLOGY in source.names:
         topology = manifest.BINARY_TOPOLOGY
-    try:
+    with head.unchanged():
         files = _open_shards(head, groups)
         if topology:
             metadata = {manifest.TOPOLOGY: head.open_member(topology).read(), **metadata}
         tensors = _weights(head, groups, files)
-    finally:
-        # Shards carry no mark of their save, so only the JSON's staying in place shows that they are its own.
-        now = head.place.info()
-        if now is None or head.info is None or now.identity != head.info.identity:
-            raise ConflictError(f"{head} was replaced while it was being read. Open it again.")
     if marked := {weight.name: weight.group for group in groups for weight in group.weights if weight.group}:
         metadata[manifest.GROUPS] = marked
     return Checkpoint(tensors, metadata)

@@ -11,7 +11,7 @@ import numpy as np
 from .... import lazy, transfer
 from ....checkpoint import Checkpoint
 from ....dtypes import Array, DType
-from ....errors import ConflictError, NotFoundError, UnknownFormatError, damaged
+from ....errors import NotFoundError, UnknownFormatError, damaged
 from ....lazy import Piece
 from ....stores import File
 from ....tensor import Shape, Tensor, raw_bytes
@@ -41,12 +41,8 @@ def read(source: Source) -> Checkpoint:
     index = paths.bundle(source) or paths.bundle(paths.latest(source))
     if index is None:
         raise UnknownFormatError(f"{source} is not a TensorFlow V2 checkpoint. Give its prefix or its .index file.")
-    try:
+    with index.unchanged():
         return _Bundle(index).checkpoint()
-    finally:
-        # Every save reuses the names of the data files, so those that were opened may be a later one's.
-        if (now := index.place.info()) is None or index.info is None or now.identity != index.info.identity:
-            raise ConflictError(f"{index} was replaced while it was being read. Open it again.")
 
 
 class _Bundle:
