@@ -30,6 +30,8 @@ class Checkpoint(Mapping[str, Tensor]):
         self.path = ""
         #: Equal only for the same save, where the format has a way to tell. Ranks compare it.
         self.identity: object = None
+        #: Whether its tree is part of a checkpoint that the caller holds open, and may read again.
+        self.is_borrowed = False
         #: Checks of stored bytes that belong to no tensor, for `verify`. Each raises on damage.
         self.audits: list[Callable[[], object]] = []
         #: For formats that open files only as they are read: raises unless all are there, for `exists`.
@@ -43,6 +45,7 @@ class Checkpoint(Mapping[str, Tensor]):
         other = Checkpoint(tree, self.metadata, extras=self.extras)
         other.format, other.path, other.audits = self.format, self.path, self.audits
         other.identity, other.check_files, other.is_cached = self.identity, self.check_files, self.is_cached
+        other.is_borrowed = self.is_borrowed
         return other
 
     @cached_property

@@ -84,7 +84,7 @@ def little_endian(dtype: DType) -> DType:
 def is_storable(dtype: DType) -> bool:
     """Whether the name says everything. It does not for records of objects or a string's missing value."""
     try:
-        return parse(name(dtype)) == dtype
+        return parse(name(little_endian(dtype))) == little_endian(dtype)
     except (UnsupportedError, ValueError):
         return False
 

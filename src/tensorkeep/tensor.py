@@ -19,9 +19,11 @@ Box: TypeAlias = tuple[slice, ...]
 
 #: How many bytes are handled at a time when a tensor is streamed.
 CHUNK = 4 << 20
+# The dtypes that Python's buffer protocol can spell, which is the quickest way to an array's bytes.
+_COMMON = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
 
-class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """What kind of array a tensor was saved from, so that it can come back as one."""
 
     framework: str = "numpy"
@@ -221,14 +223,16 @@ def _assign(target: Array, source: Array) -> None:
 def from_array(array: Array, origin: Origin = NUMPY) -> Tensor:
     """A tensor that shares the array's memory."""
     dtype = array.dtype
-    if array.flags.c_contiguous and dtype.byteorder != ">" and dtype.kind not in "OT":
+    if array.flags.c_contiguous and (dtype in _COMMON or (dtype.byteorder != ">" and dtype.kind not in "OT")):
         return BufferTensor(dtype, array.shape, raw_bytes(array), origin)
     return ArrayTensor(array, origin)
 
 
 def raw_bytes(array: Array) -> memoryview:
     """The memory of a contiguous array. Unlike `array.data`, this works for every fixed-width dtype."""
-    return np.frombuffer(array, dtypes.BYTE).data if array.nbytes else memoryview(bytearray())
+    if not array.nbytes:
+        return memoryview(bytearray())
+    return array.data.cast("B") if array.dtype in _COMMON else np.frombuffer(array, dtypes.BYTE).data
 
 
 def address(data: memoryview) -> int:

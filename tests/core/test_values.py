@@ -187,3 +187,12 @@ def test_metadata_keeps_its_types(path):
 def test_long_lists_keep_their_types(path, item):
     tk.save(path, state := [[item] * 200, {str(n): item for n in range(200)}])
     assert_same(tk.load(path), state)
+
+
+def test_long_plain_data_from_an_open_checkpoint_is_a_copy_each_time(path):
+    history = [{"loss": [n]} for n in range(500)]
+    tk.save(path, {"history": history})
+    with tk.open(path) as checkpoint:
+        tk.load(checkpoint)["history"][0]["loss"].clear()
+        tk.load([checkpoint], select="history")[1]["loss"].clear()
+        assert tk.load(checkpoint) == {"history": history}

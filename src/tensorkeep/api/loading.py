@@ -126,9 +126,8 @@ class Reading:
 
     def prepare(self, checkpoint: Checkpoint, incomplete: Collection[int] = (), among_ranks: bool = False) -> None:
         self._checkpoint = checkpoint
-        plan = self.plan = Plan(
-            Builder(self.framework, self.device, near=not self.fresh), fresh=self.fresh, cast=self.cast
-        )
+        builder = Builder(self.framework, self.device, near=not self.fresh, owns_tree=not checkpoint.is_borrowed)
+        plan = self.plan = Plan(builder, fresh=self.fresh, cast=self.cast)
         plan.incomplete, plan.among_ranks = incomplete, among_ranks
         if self.fresh and self.state is None:
             self._result: Later | None = plan.builder.build(checkpoint.tree)

@@ -64,6 +64,7 @@ def open(
         for part in parts:
             part.close()
         raise
+    result.is_borrowed = any(isinstance(path, Checkpoint) for path in paths)
     result.closers = [part.close for part in parts]
     if len(parts) > 1:
         result.path = ", ".join(part.path for part in parts)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from operator import call
 from typing import Any
 
 from ..dtypes import DType
 from ..errors import UsageError
 from ..tensor import Origin, Tensor
-from ..tree import SCALARS, Tagged, Tree
+from ..tree import MANY, SCALARS, Tagged, Tree, is_plain
 from . import registry
 from .adapter import Arrays, Later
 
@@ -17,12 +18,14 @@ from .adapter import Arrays, Later
 class Builder:
     """Allocates arrays for stored tensors. `framework` and `device` are the user's wishes, or None."""
 
-    def __init__(self, framework: str | None = None, device: Any = None, near: bool = False) -> None:
+    def __init__(self, framework: str | None, device: Any, *, near: bool, owns_tree: bool) -> None:
         if framework is not None:
             registry.module(framework)
         self.framework, self.device = framework, device
         #: Whether an array with no device of its own goes to one like that it was saved from, or to the CPU.
         self.near = near
+        #: Whether nobody else will see the tree, so that its plain data can be handed on without a copy.
+        self.owns_tree = owns_tree
         self.copies: list[tuple[Tensor, Tensor]] = []
         self._arrays: dict[Hashable, Later] = {}
         self._chosen: dict[Hashable, tuple[Arrays, Any]] = {}
@@ -79,10 +82,12 @@ class Builder:
             parts = node.values() if cls is dict else node
             if SCALARS.issuperset(map(type, parts)):
                 return lambda: cls(node)
+            if self.owns_tree and len(node) > MANY and is_plain(node):
+                return lambda: node
             laters = [self.build(part, framework, device) for part in parts]
             if cls is dict:
-                return lambda: {key: later() for key, later in zip(node, laters)}
-            return lambda: cls([later() for later in laters])
+                return lambda: dict(zip(node, map(call, laters)))
+            return lambda: cls(map(call, laters))
         if cls is Tagged:
             return self._tagged(node, framework, device)
         return (lambda: cls(node)) if cls in (set, bytearray) else lambda: node

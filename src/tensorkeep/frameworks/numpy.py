@@ -13,7 +13,8 @@ from ..tensor import NUMPY, Origin, Tensor, address, empty, from_array
 from ..tree import Tagged, Tree
 from .adapter import Adapter, Arrays, Container, Later
 from .capture import Capture, refuse
-from .python import Generator, Scalar
+from .python.leaves import Scalar
+from .python.stateful import Generator
 
 _BIG_ENDIAN = Origin(big_endian=True)
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -33,7 +34,7 @@ class _Arrays(Arrays):
         return tensor, identity, array.flags.writeable and not broadcast
 
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
-        dtype = dtypes.little_endian(value.dtype)
+        dtype = value.dtype
         if not dtypes.is_storable(dtype):
             raise refuse(name, f"the dtype {dtype} cannot be stored", "Split it into arrays of plain dtypes.")
         if dtype.kind == "O" and not all(issubclass(cls, str | bytes) for cls in set(map(type, value.flat))):

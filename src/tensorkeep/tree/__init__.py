@@ -6,7 +6,8 @@ A tree is made of dicts, lists, tuples and `Tagged` nodes. Its leaves are `Tenso
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +16,8 @@ from ..tensor import Tensor
 Tree: TypeAlias = Any
 
 MAX_DEPTH = 100
+#: From this many children on, asking whether a branch is all plain data costs less than walking it.
+MANY = 100
 #: The name of a tree that is a single leaf.
 ROOT_NAME = "value"
 #: The kind of `Tagged` node whose info lists the names of parameters elsewhere in the tree.
@@ -36,6 +39,7 @@ class Tagged:
 
 
 _BRANCHES = frozenset({dict, list, tuple, Tagged})
+_PLAIN = SCALARS | {dict, list, tuple}
 
 
 def untagged(node: Tree) -> Tree:
@@ -66,6 +70,18 @@ def with_children(node: Tree, new: dict[Any, Tree]) -> Tree:
 
 # The kinds that stay meaningful whatever keys they have.
 _OPEN_KINDS = frozenset({"OrderedDict", "defaultdict", "Counter"})
+
+
+def levels(node: Tree) -> Iterator[list[Any]]:
+    """What lies below nested dicts, lists and tuples, a level at a time. The collector lists it at C speed."""
+    level = [node]
+    while level := gc.get_referents(*level):
+        yield level
+
+
+def is_plain(node: Tree) -> bool:
+    """Whether a dict, list or tuple holds only more of those, and scalars."""
+    return all(_PLAIN.issuperset(map(type, level)) for level in levels(node))
 
 
 def spell(key: Any) -> str:

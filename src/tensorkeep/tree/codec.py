@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,11 +10,10 @@ import msgspec
 
 from ..errors import UnsupportedError
 from ..tensor import Tensor
-from . import MAX_DEPTH, Tagged, Tree, values
+from . import MANY, MAX_DEPTH, Tagged, Tree, levels, values
 
 _EXACT_INTEGERS = 1 << 63
 _NESTED = frozenset({dict, list})
-_MANY = 100
 _MARK = b'"$"'
 # A tag is a level too, and so are the parts of a plain value.
 _DEEPEST = 2 * MAX_DEPTH + 20
@@ -34,7 +32,7 @@ def encode(node: Tree, numbers: Mapping[int, int] | None = None) -> Any:
         or node is None
     ):
         return node
-    if cls in _NESTED and len(node) > _MANY and _is_json(node):
+    if cls in _NESTED and len(node) > MANY and _is_json(node):
         return node
     if cls is dict:
         if "$" not in node and {str}.issuperset(map(type, node)) and is_text("".join(node)):
@@ -64,14 +62,6 @@ def _is_json(node: Any) -> bool:
         return False
 
 
-def _height(node: Any) -> int:
-    """How deep JSON values nest. The collector lists the children of a whole level at C speed."""
-    height, level = 0, [node]
-    while level := gc.get_referents(*level):
-        height += 1
-    return height
-
-
 def decode(node: Any, tensors: Sequence[Tensor] = (), depth: int = 0) -> Tree:
     """The inverse of `encode`. Malformed data raises what `errors.parsing` expects."""
     if type(node) is dict:
@@ -80,8 +70,8 @@ def decode(node: Any, tensors: Sequence[Tensor] = (), depth: int = 0) -> Tree:
             return tensors[kind]
     elif type(node) is not list or _NESTED.isdisjoint(map(type, node)):
         return node
-    is_plain = len(node) > _MANY and _MARK not in msgspec.json.encode(node)
-    if depth + (_height(node) if is_plain else 0) > _DEEPEST:
+    is_plain = len(node) > MANY and _MARK not in msgspec.json.encode(node)
+    if depth + (sum(1 for _ in levels(node)) if is_plain else 0) > _DEEPEST:
         raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
     if is_plain:
         return node

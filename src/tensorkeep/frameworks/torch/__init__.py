@@ -10,7 +10,7 @@ import torch
 from ...tree import Tagged, Tree
 from ..adapter import Adapter
 from ..capture import Capture
-from ..python import Generator, StateDict
+from ..python.stateful import Generator, StateDict
 from . import composite, sharded
 from .modules import Modules
 from .optimizers import Optimizers

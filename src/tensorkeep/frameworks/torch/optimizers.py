@@ -15,7 +15,7 @@ from .. import matching
 from ..adapter import Later, Stateful, below
 from ..capture import Capture
 from ..plan import Plan, describe
-from ..python import STATE_DICT
+from ..python.stateful import STATE_DICT
 from . import sharded
 from .memory import TO_NUMPY
 from .modules import parameter_names

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from ...dtypes import DType
 from ...errors import UsageError
-from ...tensor import ArrayTensor, BufferTensor, Origin, Shape, Tensor
+from ...tensor import NUMPY, ArrayTensor, BufferTensor, Origin, Shape, Tensor
 from ...tree import Tagged, Tree, untagged
 from ..adapter import Arrays, Later
 from ..capture import Capture, refuse
@@ -139,7 +139,7 @@ class _Tensors(Arrays):
     def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
         device = device or ("cpu" if like.is_meta else like.device)
         try:
-            value = torch.empty(source.shape, dtype=FROM_NUMPY[dtype], device=device)
+            value = torch.empty(size=source.shape, dtype=FROM_NUMPY[dtype], device=device)
         except (RuntimeError, AssertionError) as error:
             raise UsageError(
                 f"Could not make a tensor of {source.nbytes:,} bytes on {str(device)!r}: {error}. "
@@ -147,11 +147,13 @@ class _Tensors(Arrays):
             ) from error
         if value.is_cpu:
             use_huge_pages(value)
+            target: Tensor = BufferTensor(dtype, source.shape, span(value.data_ptr(), value.nbytes), NUMPY, value)
         elif value.is_meta:
             raise UsageError("The meta device holds no values. Use tensorkeep.open to see shapes only.")
+        else:
+            target = self.view(value, "")[0]
         parameter = source.origin.parameter if like is None else isinstance(like, Parameter)
         requires_grad = source.origin.requires_grad if like is None else like.requires_grad
-        target = self.view(value, "")[0]
         if parameter:
             value = Parameter(value, requires_grad)
         elif requires_grad:

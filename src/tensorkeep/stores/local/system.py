@@ -18,6 +18,7 @@ BINARY: int = getattr(os, "O_BINARY", 0)
 DIRECT: int = getattr(os, "O_DIRECT", 0)
 #: Below this many bytes, direct I/O costs more than the page cache does.
 DIRECT_FROM = 1 << 20
+_SAMPLE_PAGES = 32
 UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 _REMEDIES = {
@@ -142,9 +143,11 @@ class Residency:
         self.start = address(memoryview(self.mapping))
 
     def is_cached(self, offset: int, count: int) -> bool:
-        first, page = offset - offset % mmap.PAGESIZE, mmap.PAGESIZE
-        flags = ctypes.create_string_buffer(-((first - offset - count) // page))
-        if _libc().mincore(self.start + first, offset + count - first, flags):
+        """Judged by pages in the middle: asking about them all would take a twentieth as long as reading them."""
+        pages = min(_SAMPLE_PAGES, max(1, count // mmap.PAGESIZE))
+        first = max(0, offset + (count - pages * mmap.PAGESIZE) // 2)
+        flags = ctypes.create_string_buffer(pages)
+        if _libc().mincore(self.start + first - first % mmap.PAGESIZE, pages * mmap.PAGESIZE, flags):
             return True
         return flags.raw.count(0) * 4 <= len(flags)
 
