@@ -20,7 +20,7 @@ from ..errors import (
 from ..formats import detect, named
 from ..formats.source import Source
 from ..run import history
-from ..stores import Place, locate
+from ..stores import Place, locate, remembering
 from ..transfer import background
 from ..transfer.buffers import collector_paused
 from ..tree import naming
@@ -97,11 +97,12 @@ def _open_parts(paths: list[Any], format: str | None, dtypes: Any, options: Mapp
 def _open_one(place: Place, format: str | None, dtypes: Any, options: Mapping[str, Any]) -> Checkpoint:
     background.settle(place.key)
     background.wait_below(place.key.rpartition("@")[0] if "@" in place.name else place.key)
-    if (found := history.resolve(place)) is None:
-        return detect.read(Source(place, dtypes), format, options)
-    step, own_format = found
+    with remembering():
+        if (found := history.reference(place)) is None:
+            return detect.read(Source(place, dtypes), format, options)
+    step = history.pick(*found, place)
     try:
-        return detect.read(Source(step, dtypes), format or own_format, options)
+        return detect.read(Source(step, dtypes), format or found[0].format, options)
     except NotFoundError as error:
         raise ConflictError(f"{step} was pruned while it was being opened. Try again.") from error
 

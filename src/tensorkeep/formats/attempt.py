@@ -130,12 +130,19 @@ class Attempt:
 
 
 @contextmanager
-def attempt(head: Place, named_by: Callable[[Place], Collection[str]]) -> Iterator[Attempt]:
-    """Hold `head` for one save. `named_by(head)` lists the files beside it that make up its checkpoint."""
+def attempt(
+    head: Place, named_by: Callable[[Place], Collection[str]], check: Callable[[Place], None] | None = None
+) -> Iterator[Attempt]:
+    """Hold `head` for one save. `named_by(head)` lists the files beside it that make up its checkpoint.
+
+    `check(head)` raises if what is there must not be replaced.
+    """
     folder = head.parent
     with remembering():
         before = folder.info()
         base = head.info() if before and head.can_swap else None
+        if before and check:
+            check(head)
     if before is not None and not before.is_folder:
         raise UsageError(f"{folder} is a file, and this checkpoint is a folder. Remove it or choose another path.")
     folder.make_folder()

@@ -11,11 +11,8 @@ from .source import Source
 @remembering()
 def refuse_other_format(folder: Place, format: str) -> None:
     """With two checkpoints in a folder, opening it after the save could give the old one."""
-    source = Source(folder)
-    try:
+    with Source(folder) as source:
         there = detect.recognise(source, None) if source.is_folder and source.names else None
-    finally:
-        source.close()
     if there is not None and there.name != format:
         raise UsageError(
             f"{folder} holds a checkpoint in the {there.name} format, which saving as {format} would not replace. "

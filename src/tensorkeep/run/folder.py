@@ -45,11 +45,8 @@ class _Sidecar(msgspec.Struct):
 
 
 def _read_json(place: Place, schema: type[T]) -> T:
-    source = Source(place)
-    try:
+    with Source(place) as source:
         return source.json(schema)  # type: ignore[no-any-return]
-    finally:
-        source.close()
 
 
 def _checksum(record: Any) -> str:

@@ -104,7 +104,7 @@ def list_steps(path: str | os.PathLike[str] | Place) -> list[Step]:
     return steps
 
 
-def _reference(place: Place) -> tuple[Folder, str] | None:
+def reference(place: Place) -> tuple[Folder, str] | None:
     """The run that a path means, and which of its steps. A name that exists is taken literally."""
     if (found := _REFERENCE.fullmatch(place.name)) and place.info() is None:
         base = place.parent / found[1]
@@ -114,14 +114,8 @@ def _reference(place: Place) -> tuple[Folder, str] | None:
     return None if folder is None else (folder, "latest")
 
 
-def resolve(place: Place) -> tuple[Place, str] | None:
-    """The step that a run's folder or `run@...` stands for, and its format. None for any other path."""
-    if (reference := _reference(place)) is None:
-        return None
-    return _pick(*reference, place), reference[0].format
-
-
-def _pick(folder: Folder, which: str, place: Place) -> Place:
+def pick(folder: Folder, which: str, place: Place) -> Place:
+    """The step that a `reference` stands for."""
     if which.isdecimal() and folder.is_committed(int(which)):
         return folder.step(int(which))
     # A second look, because the trainer may prune every step of a listing before it is gone through.
@@ -144,7 +138,7 @@ def _pick(folder: Folder, which: str, place: Place) -> Place:
 
 
 def refuse_writing(place: Place) -> None:
-    if reference := _reference(place):
-        raise UsageError(f"{place} names a step of the run {reference[0].place}, for reading. Use Run to add a step.")
+    if found := reference(place):
+        raise UsageError(f"{place} names a step of the run {found[0].place}, for reading. Use Run to add a step.")
     if is_owned(place):
         raise UsageError(f"{place} is the folder of a run that has no step yet. Use Run to add one.")

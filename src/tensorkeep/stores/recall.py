@@ -15,6 +15,9 @@ _answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default
 @contextmanager
 def remembering() -> Iterator[None]:
     """Within the block, this thread may be given answers that are as old as the block. Write nothing in it."""
+    if is_remembering():
+        yield
+        return
     token = _answers.set({})
     try:
         yield

@@ -111,9 +111,5 @@ def verified(source: Source) -> bytes:
 
 
 def summary(place: Place) -> Summary:
-    source = Source(place)
-    try:
-        with parsing(place, "the manifest", msgspec.DecodeError):
-            return msgspec.json.decode(verified(source), type=Summary)
-    finally:
-        source.close()
+    with Source(place) as source, parsing(place, "the manifest", msgspec.DecodeError):
+        return msgspec.json.decode(verified(source), type=Summary)

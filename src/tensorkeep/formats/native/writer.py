@@ -41,20 +41,20 @@ def split(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
 
 
 def begin(place: Place) -> AbstractContextManager[Attempt]:
-    head = Source(place / manifest.NAME)
-    try:
+    return attempt(place / manifest.NAME, lambda old: [file.name for file in manifest.summary(old).files], _check)
+
+
+def _check(place: Place) -> None:
+    with Source(place) as head:
         if head.is_file and not is_manifest(head):
             raise UsageError(f"{head} was not written by tensorkeep. Move it, or save to another folder.")
-    finally:
-        head.close()
-    return attempt(head.place, lambda old: [file.name for file in manifest.summary(old).files])
 
 
 def is_manifest(head: Source) -> bool:
     """Even a damaged one, which the data files beside it give away."""
-    if b'"tensorkeep"' in head.head[:64] or b'"version":1,"metadata"' in head.head[:128]:
+    if any(map(is_data_file, head.folder.names())):
         return True
-    return any(map(is_data_file, head.folder.names()))
+    return b'"tensorkeep"' in head.head[:64] or b'"version":1,"metadata"' in head.head[:128]
 
 
 def is_data_file(name: str) -> bool:

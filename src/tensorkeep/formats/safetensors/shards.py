@@ -62,11 +62,8 @@ def _read(source: Source, index: Index) -> Checkpoint:
 
 
 def files_of(index: Place) -> set[str]:
-    source = Source(index)
-    try:
+    with Source(index) as source:
         return {name for name in source.json(Index).weight_map.values() if name.endswith(".safetensors")}
-    finally:
-        source.close()
 
 
 def write(head: Place, tensors: Mapping[str, Tensor], metadata: dict[str, str], text: str, most: int) -> None:
