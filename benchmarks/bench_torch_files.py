@@ -1,5 +1,6 @@
 """torch.save's files, torch.distributed.checkpoint and NumPy's files, each beside its own library."""
 
+import ctypes
 import subprocess
 import sys
 import warnings
@@ -14,6 +15,8 @@ try:
     import torch.distributed.checkpoint as dcp
 except ImportError:
     torch = None
+
+M_MMAP_THRESHOLD = -3
 
 
 def arrays(count, size):
@@ -87,6 +90,9 @@ def numpy_files(folder, state, save, large=False):
 
 
 def main():
+    # Large arrays get mappings of their own, as in a new process. On the heap, the huge pages that tensorkeep
+    # asks for would outlast its arrays and go to torch.load, which does not ask, and make it four times as fast.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 4 << 20)
     warnings.filterwarnings("ignore", "torch.distributed is")
     heading("torch, DCP and NumPy files")
     with scratch() as folder:
