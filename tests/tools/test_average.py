@@ -121,3 +121,18 @@ def test_the_command_can_replace_one_of_its_sources(cli):
     assert_same(tk.load("a"), {"w": np.full(2, 3.0), "step": 2})
     assert cli("average", "a", "b", "-t", "c", "--sum", "--json")["details"]["copied"] == []
     assert "--target" in cli("average", "a", "b", code=2)
+
+
+@pytest.mark.parametrize("target", ["out", "out.safetensors", "out.pt"])
+def test_many_small_tensors_of_mixed_kinds_each_get_their_own_sum(target):
+    rng, kinds = np.random.default_rng(0), ["float32", "int16", "float64", "uint64"]
+    shapes = [rng.integers(0, 40, number % 3) for number in range(1500)]
+    a, b = ({f"w{n}": rng.integers(0, 99, s).astype(kinds[n % 4]) for n, s in enumerate(shapes)} for _ in "ab")
+    tk.average([tk.dumps(a), tk.dumps(b)], target, sum=True)
+    assert_same(tk.load(target, framework="numpy"), {name: np.asarray(a[name] + b[name]) for name in a})
+
+
+def test_among_small_tensors_the_one_that_overflows_is_named():
+    state = {f"w{number}": np.full(5, 100 if number == 77 else 1, np.int8) for number in range(200)}
+    with pytest.raises(tk.UnsupportedError, match="The sum of tensor 'w77' has the value 200"):
+        averaged([state, state], sum=True)

@@ -10,6 +10,7 @@ from support import assert_same, flip, random_array
 
 import tensorkeep as tk
 from tensorkeep.lazy import ComputedTensor
+from tensorkeep.tools.casting import cast
 from tensorkeep.tools.stats import stats
 
 
@@ -189,3 +190,19 @@ def test_a_writer_s_flag_may_be_given_as_a_number(cli):
     tk.save("a", {"w": np.full(2, 1.001, np.float32)})
     cli("convert", "a", "a.minidb", "-o", "bfloat16=1")
     assert tk.load("a.minidb")["w"][0] == 1
+
+
+def test_small_tensors_are_cast_rightly_and_in_bounded_memory_in_any_order():
+    count, size = 4000, 8000
+    tensors = {
+        f"w{number}": ComputedTensor(np.dtype("f4"), (size,), lambda _, n, number=number: np.full(n, number))
+        for number in range(count)
+    }
+    widened = cast(tk.Checkpoint(tensors), "float64")
+    tracemalloc.start()
+    try:
+        for number in np.random.default_rng(0).permutation(count):
+            assert (widened[f"w{number}"].read() == number).all()
+        assert tracemalloc.get_traced_memory()[1] < count * size * 8 / 5
+    finally:
+        tracemalloc.stop()

@@ -23,6 +23,7 @@ from ..transfer.buffers import collector_paused
 from ..tree import naming
 from . import casting
 from .convert import Conversion
+from .elementwise import Elementwise, join_small
 from .trees import encodings, is_inexact, refilled
 from .values import same_value
 
@@ -72,14 +73,17 @@ def combine(
     for part in parts[:-1]:
         _check_alike(part, model)
     wanted, spared, from_last = casting.choose(model, dtype), encodings(model.tree), naming.matcher(last)
+    total, exact_sum = _Total(shares), _ExactSum(None)
     made: dict[tuple[int, ...], Tensor] = {}
     results, copied = [], []
     for name, leaf in model.leaves.items():
         column = [part.leaves[name] for part in parts]
         key = tuple(map(id, column))  # what is tied in every source stays tied
-        if key not in made and not from_last(name) and id(leaf) not in spared:  # noqa: SIM102
-            if (combined := _combined(column, shares, wanted.get(name), name)) is not None:
-                made[key] = combined
+        if key not in made and not from_last(name) and id(leaf) not in spared:
+            types = frozenset([each.dtype if isinstance(each, Tensor) else dtypes.STRING for each in column])
+            if (result := _result_type(types, wanted.get(name), sum)) is not None:
+                rule = total if is_inexact(result) or is_inexact(leaf.dtype) else exact_sum
+                made[key] = Elementwise(rule, column, result, f"The {'sum' if sum else 'mean'} of tensor {name!r}")
         if key not in made and not all(same_value(other, leaf) for other in column[:-1]):
             if isinstance(leaf, Tensor) and leaf.shape and not from_last(name):
                 raise _no_mean(name, leaf, id(leaf) not in spared)
@@ -88,6 +92,7 @@ def combine(
             if key not in made:
                 made[key] = casting.cast_tensor(leaf, wanted.get(name, leaf.dtype), f"{model.path}: tensor {name!r}")
             results.append(made[key])
+    join_small(made.values())
     # The last source's metrics and random states do not describe the result.
     return Checkpoint(refilled(model.tree, iter(results)), model.metadata), copied
 
@@ -136,44 +141,38 @@ def _no_mean(name: str, tensor: Tensor, is_quantity: bool) -> MismatchError:
     )
 
 
-def _combined(column: list[Any], shares: list[float] | None, wanted: DType | None, name: str) -> Tensor | None:
-    if not all(isinstance(leaf, Tensor) and dtypes.is_number(leaf.dtype) for leaf in column):
-        return None
-    dtype = _common(frozenset(tensor.dtype for tensor in column)) if wanted is None else wanted
-    if is_inexact(dtype) or is_inexact(column[0].dtype):
-        return _Total(column, dtype, shares, name)
-    return _ExactSum(column, dtype, None, name) if shares is None and dtypes.is_integer(dtype) else None
-
-
 @functools.lru_cache(maxsize=64)
-def _common(found: frozenset[DType]) -> DType:
+def _result_type(found: frozenset[DType], wanted: DType | None, sum: bool) -> DType | None:
+    """None if tensors of these dtypes have no such sum or mean."""
+    if not all(map(dtypes.is_number, found)):
+        return None
     choices = (*found, np.dtype(np.float32), np.dtype(np.float64))
-    return next(choice for choice in choices if all(dtypes.is_lossless(dtype, choice) for dtype in found))
+    if wanted is None:
+        wanted = next(choice for choice in choices if all(dtypes.is_lossless(dtype, choice) for dtype in found))
+    return wanted if any(map(is_inexact, (wanted, *found))) or (sum and dtypes.is_integer(wanted)) else None
 
 
-class _Total(Tensor):
+class _Total:
     """Reads a block of one source at a time, so memory depends on neither their size nor their number."""
 
-    def __init__(self, column: list[Tensor], dtype: DType, shares: list[float] | None, name: str) -> None:
-        super().__init__(dtype, column[0].shape)
-        self.column, self.shares, self.origin = column, shares, column[-1].origin
-        self.where = f"The {'sum' if shares is None else 'mean'} of tensor {name!r}"
-        self.types = frozenset(tensor.dtype for tensor in column)
+    def __init__(self, shares: list[float] | None) -> None:
+        self.shares = shares
 
-    def read_flat(self, start: int, out: Array) -> None:
-        step = transfer.BLOCK // max(2, min(dtype.itemsize for dtype in self.types))
-        stays_in_range = self.shares is not None and self.types == {self.dtype}
+    def __call__(self, column: Sequence[Tensor], start: int, out: Array, where: str) -> None:
+        types = frozenset(tensor.dtype for tensor in column)
+        step = transfer.BLOCK // max(2, min(dtype.itemsize for dtype in types))
+        stays_in_range = self.shares is not None and types == {out.dtype}
         with np.errstate(all="ignore"):
             for at in range(0, len(out), step):
                 part = out[at : at + step]
-                total = self.total(_read(tensor, start + at, len(part)) for tensor in self.column)
+                total = self.total((_read(tensor, start + at, len(part)) for tensor in column), types, where)
                 if stays_in_range:
                     part[...] = total
                 else:
-                    casting.store(total, part, self.where)
+                    casting.store(total, part, where)
 
-    def total(self, blocks: Iterator[Array]) -> Array:
-        wide = _wider(self.types)
+    def total(self, blocks: Iterator[Array], types: frozenset[DType], where: str) -> Array:
+        wide = _wider(types)
         terms = (
             values if share == 1 else np.multiply(values, share, dtype=wide)
             for values, share in zip(map(casting.widened, blocks), self.shares or itertools.repeat(1))
@@ -197,8 +196,8 @@ def _wider(types: frozenset[DType]) -> type[np.inexact[Any]]:
 class _ExactSum(_Total):
     """Adds the halves of 64-bit integers apart, so that nothing wraps round unseen."""
 
-    def total(self, blocks: Iterator[Array]) -> Array:
-        wide = np.dtype(np.uint64 if self.column[0].dtype == np.uint64 else np.int64)
+    def total(self, blocks: Iterator[Array], types: frozenset[DType], where: str) -> Array:
+        wide = np.dtype(np.uint64 if np.dtype(np.uint64) in types else np.int64)
         high: Any = 0
         low: Any = 0
         for block in blocks:
@@ -208,7 +207,7 @@ class _ExactSum(_Total):
         high += low >> 32
         if high.min() < np.iinfo(wide).min >> 32 or high.max() > np.iinfo(wide).max >> 32:
             raise UnsupportedError(
-                f"{self.where} is beyond {wide}. Use floats, with dtype={{NAME: 'float64'}} (--dtype NAME=float64)."
+                f"{where} is beyond {wide}. Use floats, with dtype={{NAME: 'float64'}} (--dtype NAME=float64)."
             )
         total: Array = (high << 32) | (low & 0xFFFFFFFF)
         return total.view(wide)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -17,6 +17,7 @@ from ..dtypes import Array, DType
 from ..errors import CheckpointWarning, MissingNameError, UnsupportedError, UsageError
 from ..tensor import Tensor, empty
 from ..tree import map_tensors, naming
+from .elementwise import Elementwise, join_small
 from .trees import encodings, is_inexact
 
 #: Arithmetic takes this many elements at a time, so that its temporaries stay in the CPU's cache.
@@ -27,15 +28,18 @@ def cast(checkpoint: Checkpoint, dtype: Any) -> Checkpoint:
     """The checkpoint with its tensors cast as they are read. `dtype` is that of `convert`."""
     if dtype is None:
         return checkpoint
+    wanted = choose(checkpoint, dtype)
     casts = {
-        id(checkpoint[name]): cast_tensor(checkpoint[name], target, f"{checkpoint.path}: tensor {name!r}")
-        for name, target in reversed(choose(checkpoint, dtype).items())
+        id(tensor): cast_tensor(tensor, wanted[name], f"{checkpoint.path}: tensor {name!r}")
+        for name, tensor in checkpoint.distinct.items()
+        if name in wanted
     }
+    join_small(casts.values())
     return checkpoint.with_tree(map_tensors(checkpoint.tree, lambda tensor: casts.get(id(tensor), tensor)))
 
 
 def cast_tensor(tensor: Tensor, dtype: DType, where: str) -> Tensor:
-    return tensor if tensor.dtype == dtype else _Cast(tensor, dtype, where)
+    return tensor if tensor.dtype == dtype else Elementwise(_cast, (tensor,), dtype, where)
 
 
 def choose(checkpoint: Checkpoint, dtype: Any) -> dict[str, DType]:
@@ -66,6 +70,7 @@ def _number_type(value: Any) -> DType:
     return dtype
 
 
+@functools.lru_cache(maxsize=256)
 def _covers(target: DType, source: DType) -> bool:
     if dtypes.is_integer(target):  # narrower ones are often masks and random states, which must keep their type
         return dtypes.is_integer(source) and source.itemsize >= target.itemsize
@@ -80,19 +85,14 @@ def _check_kinds(source: DType, target: DType, where: str) -> None:
         )
 
 
-class _Cast(Tensor):
-    def __init__(self, tensor: Tensor, dtype: DType, where: str) -> None:
-        super().__init__(dtype, tensor.shape)
-        self.tensor, self.where = tensor, where
-        self.origin, self.checked = tensor.origin, tensor.checked
-
-    def read_flat(self, start: int, out: Array) -> None:
-        step = self.tensor.chunk_size
-        values = empty((min(step, len(out)),), self.tensor.dtype)
-        for at in range(0, len(out), step):
-            part = out[at : at + step]
-            self.tensor.read_flat(start + at, values[: len(part)])
-            store(values[: len(part)], part, self.where)
+def _cast(sources: Sequence[Tensor], start: int, out: Array, where: str) -> None:
+    (tensor,) = sources
+    step = tensor.chunk_size
+    values = empty((min(step, len(out)),), tensor.dtype)
+    for at in range(0, len(out), step):
+        part = out[at : at + step]
+        tensor.read_flat(start + at, values[: len(part)])
+        store(values[: len(part)], part, where)
 
 
 def store(values: Array, out: Array, where: str) -> None:
