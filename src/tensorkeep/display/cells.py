@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from . import words
 
@@ -34,9 +34,16 @@ def bars(histogram: Histogram, count: int) -> list[float]:
     """Heights from 0 to 1 of `count` even bars over the histogram's range."""
     if len(histogram.counts) == 1:
         return [float(index == count // 2) for index in range(count)]
-    below = np.cumsum([0, *histogram.counts])
-    heights = np.diff(np.interp(np.linspace(0, len(below) - 1, count + 1), np.arange(len(below)), below))
-    return list((heights / heights.max()).tolist())
+    counts, bins = [*histogram.counts, 0], len(histogram.counts)
+    before = [0, *itertools.accumulate(counts)]
+    # How many values lie below each edge, times `count`, if those of a bin are spread evenly over it.
+    below = [
+        before[edge // count] * count + counts[edge // count] * (edge % count)
+        for edge in range(0, bins * count + 1, bins)
+    ]
+    heights = list(map(operator.sub, below[1:], below))
+    highest = max(heights)
+    return [height / highest for height in heights]
 
 
 def verdict(diff: Diff) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -40,31 +42,31 @@ def unstyled(lines: Iterable[str]) -> str:
     return click.unstyle("\n".join(lines))
 
 
+@functools.lru_cache(maxsize=4096)
+def _character_width(character: str) -> int:
+    return 0 if unicodedata.combining(character) else 1 + (unicodedata.east_asian_width(character) in "WF")
+
+
 def _width(cell: str) -> int:
     text = click.unstyle(cell) if "\x1b" in cell else cell
-    if text.isascii():
-        return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return len(text) if text.isascii() else sum(map(_character_width, text))
 
 
 def table(rows: Sequence[Row], aligned: str, header: Row = ()) -> Iterator[str]:
     """`aligned` has '<' or '>' for each column. A short row's last cell runs on, and empty columns are left out."""
-    widths = [0] * len(aligned)
-    for row in rows:
-        for column, cell in enumerate(row[: len(aligned)] if len(row) >= len(aligned) else row[:-1]):
-            widths[column] = max(widths[column], min(_width(cell), 100))
+    used = [list(map(_width, row[: len(aligned)] if len(row) >= len(aligned) else row[:-1])) for row in rows]
+    widths = [min(max(column), 100) for column in itertools.zip_longest([0] * len(aligned), *used, fillvalue=0)]
     if header:
-        widths = [width and max(width, _width(title)) for width, title in zip(widths, header)]
-        rows = [[_dim(title) if width else "" for title, width in zip(header, widths)], *rows]
-    for row in rows:
-        laid_out = len(aligned) if len(row) >= len(aligned) else len(row) - 1
+        used.insert(0, list(map(_width, header)))
+        widths = [width and max(width, title) for width, title in zip(widths, used[0])]
+        rows = [list(map(_dim, header)), *rows]
+    for row, lengths in zip(rows, used):
         padded = [
-            cell + pad if side == "<" else pad + cell
-            for cell, side, width in zip(row[:laid_out], aligned, widths)
+            cell + " " * (width - length) if side == "<" else " " * (width - length) + cell
+            for cell, length, side, width in zip(row, lengths, aligned, widths)
             if width
-            for pad in [" " * (width - _width(cell))]
         ]
-        yield "  ".join([*padded, *row[laid_out:]]).rstrip()
+        yield "  ".join([*padded, *row[len(lengths) :]]).rstrip()
 
 
 def _more(count: int) -> str:
@@ -118,7 +120,7 @@ def _tree_rows(node: Node, indent: str | None, everything: bool) -> Iterator[Row
 
 
 def _blocks(heights: Iterable[float]) -> str:
-    return "".join(_BLOCKS[round(height * 7)] if height >= 0 else " " for height in heights)
+    return "".join([_BLOCKS[round(height * 7)] if height >= 0 else " " for height in heights])
 
 
 def stats_lines(summary: Summary, found: Mapping[str, Stats]) -> Iterator[str]:
