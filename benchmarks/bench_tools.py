@@ -21,8 +21,8 @@ HAS_PEERS = all(map(importlib.util.find_spec, ("torch", "safetensors")))
 # The high-water mark of getrusage would include that of the process that started this one.
 PEAK = """
 import re, sys
-from tensorkeep.cli import main
-main(sys.argv[1:], standalone_mode=False)
+from tensorkeep.cli.group import group
+group(sys.argv[1:], standalone_mode=False)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

@@ -158,7 +158,7 @@ def test_a_terminal_that_is_not_unicode_still_gets_the_tree():
 def test_ctrl_c_leaves_nothing_behind_and_prints_no_traceback(target):
     tk.save("a", {"w": np.ones(20_000_000, np.float32)})
     code = f"""
-        import os, signal, threading, time
+        import os, signal, sys, threading, time
         from tensorkeep.cli import main
         from tensorkeep.transfer import progress
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -168,11 +168,26 @@ def test_ctrl_c_leaves_nothing_behind_and_prints_no_traceback(target):
                 os.kill(os.getpid(), {signal.SIGINT.value})
                 time.sleep(0.2)
         with progress.observed(interrupt):
-            main(["convert", "a", {target!r}])
+            sys.argv[1:] = ["convert", "a", {target!r}]
+            main()
     """
     result = python(code, check=False)
     assert (result.returncode, result.stderr) == (130, "")
     assert os.listdir() == ["a"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.parametrize("module", ["click", "numpy", "datetime", "tensorkeep.tools.convert"])
+def test_ctrl_c_while_the_command_is_being_imported_prints_nothing(module):
+    code = f"""
+        import runpy, signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(lambda event, args: event == "import" and args[0] == {module!r} and signal.raise_signal(2))
+        sys.argv[1:] = ["convert", "a", "b"]
+        runpy.run_module("tensorkeep", run_name="__main__")
+    """
+    result = python(code, check=False)
+    assert (result.returncode, result.stderr) == (130, "")
 
 
 def test_a_terminal_gets_a_progress_bar_and_the_json_stays_clean():

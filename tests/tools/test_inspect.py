@@ -65,8 +65,8 @@ def test_inspect_imports_nothing_slow():
     tk.save("a", model())
     code = """
         import sys
-        from tensorkeep.cli import main
-        main(["inspect", "a"], standalone_mode=False)
+        from tensorkeep.cli.group import group
+        group(["inspect", "a"], standalone_mode=False)
         assert not {"torch", "jax", "tensorflow", "rich"} & set(sys.modules)
     """
     assert "27 tensors" in python(code).stdout

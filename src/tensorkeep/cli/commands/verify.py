@@ -10,7 +10,7 @@ import click
 from ...api import opening
 from ...display.words import printable
 from ...errors import DamagedCheckpointError
-from .. import complain
+from ..group import complain
 from ..options import json_option, reading_options
 from ..terminal import print_json, progress_bar
 
