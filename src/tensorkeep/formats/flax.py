@@ -11,6 +11,8 @@ import re
 import struct
 from typing import Any
 
+import msgspec
+
 from .. import dtypes
 from ..checkpoint import Checkpoint
 from ..dtypes import DType
@@ -43,8 +45,16 @@ _SIZED = {
 }
 _BYTE = struct.Struct("B")
 
+# All that comes before an array's bytes: the extension's length and type, then a shape, a dtype and a length.
+_ARRAY_HEAD = re.compile(
+    rb"(?:[\xd4-\xd8]|\xc7.|\xc8..|\xc9....)([\x01\x03])\x93"
+    rb"((?:[\x90-\x9f]|\xdc..)(?:[\x00-\x7f\xe0-\xff]|[\xcc\xd0].|[\xcd\xd1]..|[\xce\xd2]....|[\xcf\xd3].{8})*+"
+    rb"(?:[\xa0-\xbf]|\xd9.)[ -~]*+)(?:\xc4(.)|\xc5(..)|\xc6(....))",
+    re.DOTALL,
+)
+_LONGEST_HEAD = 1024
+_SHAPE_AND_DTYPE = msgspec.msgpack.Decoder(tuple[Shape, str])
 _MAP_WITH_NAMES = rb"([\x81-\x8f]|\xde..|\xdf....)[\xa0-\xbf\xd9]"
-_AN_ARRAY = rb"\x01\x93[\x90-\x9f].{0,80}?[\xa4-\xb4](b?float|u?int|bool|complex)\w*[\xc4-\xc6]"
 
 
 def is_map(head: bytes) -> bool:
@@ -55,7 +65,7 @@ def recognise(source: Source) -> bool:
     head = source.head
     if not (head and (0x81 <= head[0] <= 0x8F or head[0] in b"\xc7\xc8\xc9\xd7\xd8\xde\xdf")):
         return False
-    if re.search(_AN_ARRAY, head, re.DOTALL):
+    if _ARRAY_HEAD.search(head):
         return True
     try:  # it may hold no arrays, or only after a long configuration
         return is_map(head) and read_tree(source.file) is not None
@@ -69,7 +79,7 @@ def read(source: Source) -> Checkpoint:
 
 def read_tree(file: File) -> Tree:
     walk = _Walk(file, "a value")
-    with parsing(file.place, "the MessagePack data"):
+    with parsing(file.place, "the MessagePack data", msgspec.DecodeError):
         tree = walk.value("", 0)
     if walk.position != file.size:
         raise damaged(file.place, f"it has {file.size - walk.position:,} bytes after its MessagePack value")
@@ -79,8 +89,8 @@ def read_tree(file: File) -> Tree:
 class _Walk(Cursor):
     def __init__(self, file: File, what: str) -> None:
         super().__init__(file, what)
-        # By an array's whole length: its description's bytes and what they say. Most arrays repeat one.
-        self.seen: dict[int, tuple[bytes, DType, Shape]] = {}
+        # By an array's head: its dtype, shape and bytes, and whether it is a scalar. Most arrays repeat one.
+        self.kinds: dict[bytes, tuple[DType, Shape, int, bool]] = {}
 
     def header(self, code: int) -> tuple[str, int]:
         """The kind and length of a value that is not a number or constant."""
@@ -92,12 +102,22 @@ class _Walk(Cursor):
         return kind, self.number(layout)
 
     def value(self, name: str, depth: int) -> Tree:
-        if self.at >= len(self.window):
-            self.load(1)
-        code = self.window[self.at]
+        if self.at + _LONGEST_HEAD > len(self.window):
+            self.load(max(1, min(_LONGEST_HEAD, self.file.size - self.position)))
+        window, at = self.window, self.at
+        code = window[at]
+        if 0xA0 <= code < 0xC0 and (end := at + code - 0x9F) <= len(window):
+            self.at = end
+            return window[at + 1 : end].decode()
+        if head := _ARRAY_HEAD.match(window, at):
+            dtype, shape, nbytes, is_scalar = self.kinds.get(head[0]) or self.describe(head, name)
+            offset = self.start + head.end()
+            if offset + nbytes > self.file.size:
+                raise self.file.cut(offset + nbytes, f"tensor {name!r}")
+            self.at = head.end() + nbytes
+            tensor = StoredTensor(dtype, shape, nbytes, self.file, offset, name)
+            return tensor.read().reshape(())[()] if is_scalar else tensor
         self.at += 1
-        if 0xA0 <= code < 0xC0:
-            return self.take(code & 31).decode()
         if code < 0x80 or code >= 0xE0:
             return code if code < 0x80 else code - 256
         if code in _NUMBERS:
@@ -119,7 +139,7 @@ class _Walk(Cursor):
         for _ in range(length):
             key = self.value(name, depth + 1)
             items[key] = self.value(f"{prefix}{key}", depth + 1)
-        if len(items) != length or any(isinstance(key, Tensor) for key in items):
+        if len(items) != length or not {StoredTensor, Runs}.isdisjoint(map(type, items)):
             raise ValueError(f"the keys of {name!r} repeat or are arrays")
         return _joined(items, self.file, name) if _CHUNKED in items else items
 
@@ -129,8 +149,7 @@ class _Walk(Cursor):
         if end > self.file.size:
             raise self.file.cut(end, f"tensor {name!r}")
         if code in (_ARRAY, _SCALAR):
-            tensor = self.array(length, name, depth)
-            return tensor if code == _ARRAY else tensor.read().reshape(())[()]
+            raise ValueError(f"tensor {name!r} is not a shape, a dtype and bytes")
         if code not in (_COMPLEX, _TUPLE):  # tuples are Orbax's addition
             raise UnsupportedError(
                 f"{self.file.place}: {name!r} has the MessagePack extension type {code}, which Flax does not write. "
@@ -141,32 +160,17 @@ class _Walk(Cursor):
             raise ValueError(f"{name!r} has the wrong length")
         return complex(*parts) if code == _COMPLEX else tuple(parts)
 
-    def array(self, length: int, name: str, depth: int) -> Tensor:
-        known = self.seen.get(length)
-        if known is None or not self.window.startswith(known[0], self.at):
-            known = self.seen[length] = self.description(length, name, depth)
-        text, dtype, shape = known
-        offset = self.start + self.at + len(text)
-        self.at += length
-        return StoredTensor(dtype, shape, length - len(text), self.file, offset, name)
-
-    def description(self, length: int, name: str, depth: int) -> tuple[bytes, DType, Shape]:
-        """Parse what comes before an array's bytes, without moving on."""
-        self.load(min(length, 1024))
-        start, at = self.start, self.at
-        if self.header(self.number(_BYTE)) != ("list", 3):
-            raise ValueError(f"tensor {name!r} is not a shape, a dtype and bytes")
-        lengths, spelling = self.value(name, depth), self.value(name, depth)
-        if not isinstance(spelling, str):
-            raise ValueError(f"tensor {name!r} has no dtype")
+    def describe(self, head: re.Match[bytes], name: str) -> tuple[DType, Shape, int, bool]:
+        lengths, spelling = _SHAPE_AND_DTYPE.decode(b"\x92" + head[2])
         dtype = dtypes.parse(spelling)
         shape = check_shape(self.file.place, name, dtype, lengths)
         nbytes = math.prod(shape) * dtype.itemsize
-        fits = self.header(self.number(_BYTE)) == ("bytes", nbytes) and self.at - at + nbytes == length
-        if not fits or start != self.start or dtypes.is_string(dtype) or dtype.byteorder == ">":
+        self.at += 1
+        length = self.header(head[0][0])[1]
+        fits = int.from_bytes(head[3] or head[4] or head[5]) == nbytes == length - (head.end() - head.end(1))
+        if not fits or dtypes.is_string(dtype) or dtype.byteorder == ">":
             raise ValueError(f"tensor {name!r} does not have the {nbytes:,} bytes of its dtype and shape")
-        text, self.at = self.window[at : self.at], at
-        return text, dtype, shape
+        return self.kinds.setdefault(head[0], (dtype, shape, nbytes, head[1][0] == _SCALAR))
 
 
 def _joined(items: dict[Any, Any], file: File, name: str) -> Tensor:
