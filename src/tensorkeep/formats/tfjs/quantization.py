@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from ... import dtypes
+from ... import dtypes, transfer
 from ...dtypes import Array, DType
 from ...errors import UnsupportedError
 from ...tensor import Tensor
+from ...transfer import progress
 from .manifest import Quantization
 
 #: Each stored type, and the dtypes that it may stand for.
@@ -80,13 +83,31 @@ def _refusal(where: object, name: str, kind: str, what: str) -> UnsupportedError
     )
 
 
-def encode(how: Quantization, values: Array) -> Array:
-    if how.min is None or how.scale is None:
-        return dtypes.cast(values, np.dtype(how.dtype))
-    codes, most = np.empty(len(values), how.dtype), np.iinfo(how.dtype).max
-    for at in range(0, len(values), _BLOCK):
-        wide = values[at : at + _BLOCK].astype(np.float64)
-        wide -= how.min
-        wide /= how.scale
-        codes[at : at + _BLOCK] = np.rint(wide, out=wide).clip(0, most, out=wide)
-    return codes
+class Codes(Tensor):
+    """What is stored for a tensor of floats. Reading it counts the bytes that it saves as progress."""
+
+    def __init__(self, tensor: Tensor, how: Quantization) -> None:
+        super().__init__(dtypes.parse(how.dtype), tensor.shape)
+        self.tensor, self.how = tensor, how
+
+    def read_flat(self, start: int, out: Array) -> None:
+        self.tensor.read_flat(start, values := np.empty(len(out), self.tensor.dtype))
+        out[...] = self._encode(values)
+
+    def chunks(self, count: int | None = None) -> Iterator[Array]:
+        chunks = self.tensor.chunks(count)
+        return (
+            transfer.ordered(self._encode, chunks) if self.size > self.tensor.chunk_size else map(self._encode, chunks)
+        )
+
+    def _encode(self, values: Array) -> Array:
+        progress.advance(values.nbytes - len(values) * self.dtype.itemsize)
+        if self.how.min is None or self.how.scale is None:
+            return dtypes.cast(values, self.dtype)
+        codes, most = np.empty(len(values), self.dtype), np.iinfo(self.dtype).max
+        for at in range(0, len(values), _BLOCK):
+            wide = values[at : at + _BLOCK].astype(np.float64)
+            wide -= self.how.min
+            wide /= self.how.scale
+            codes[at : at + _BLOCK] = np.rint(wide, out=wide).clip(0, most, out=wide)
+        return codes

@@ -11,8 +11,8 @@ from ... import dtypes, transfer
 from ...checkpoint import Checkpoint
 from ...errors import DamagedCheckpointError, UnknownFormatError, UnsupportedError, damaged, some
 from ...stores import File
-from ...tensor import Tensor
-from ...transfer.stored import check_shape
+from ...tensor import Shape, Tensor
+from ...transfer.stored import StoredTensor, check_shape
 from .. import by_extension, detect
 from ..source import Source
 from . import manifest, quantization, strings
@@ -123,15 +123,18 @@ def _lay_out(source: Source, group: Group, files: Mapping[str, File]) -> tuple[d
     shards = [files[path] for path in group.paths]
     file = shards[0] if len(shards) == 1 else Joined(source.place, shards)
     tensors: dict[str, Tensor] = {}
+    plain: dict[tuple[str, Shape], Tensor] = {}  # one of each dtype and shape, as a model for the others
     offset = 0
     for weight in group.weights:
-        name, shape, dtype = weight.name, weight.shape, _DTYPES.get(weight.dtype)
-        if dtype is None or weight.quantization or len(shape) > 8 or (shape and min(shape) < 1):
-            tensor = _unusual(source, file, offset, weight)
-            offset += tensor.stored_as[1] if tensor.stored_as else tensor.nbytes
+        name = weight.name
+        if weight.quantization is None and (like := plain.get((weight.dtype, weight.shape))):
+            tensor: Tensor = StoredTensor(like.dtype, like.shape, like.nbytes, file, offset, name)
+            offset += like.nbytes
         else:
-            tensor = transfer.StoredTensor(dtype, shape, math.prod(shape) * dtype.itemsize, file, offset, name)
-            offset += tensor.nbytes
+            tensor = _tensor(source, file, offset, weight)
+            offset += tensor.stored_as[1] if tensor.stored_as else tensor.nbytes
+            if type(tensor) is StoredTensor:
+                plain[weight.dtype, weight.shape] = tensor
         if offset > file.size:
             raise damaged(
                 source,
@@ -142,7 +145,7 @@ def _lay_out(source: Source, group: Group, files: Mapping[str, File]) -> tuple[d
     return tensors, file.size - offset
 
 
-def _unusual(source: Source, file: File, offset: int, weight: Weight) -> Tensor:
+def _tensor(source: Source, file: File, offset: int, weight: Weight) -> Tensor:
     name, how = weight.name, weight.quantization
     if weight.dtype == "string" and how is None:
         return strings.stored(file, offset, check_shape(source, name, dtypes.STRING, weight.shape), name)
@@ -156,5 +159,5 @@ def _unusual(source: Source, file: File, offset: int, weight: Weight) -> Tensor:
         raise damaged(source, f"quantized tensor {name!r} lacks its min or its scale")
     dtype = _DTYPES[weight.dtype]
     shape, stored = check_shape(source, name, dtype, weight.shape), dtypes.parse(how.dtype) if how else dtype
-    raw = transfer.StoredTensor(stored, shape, math.prod(shape) * stored.itemsize, file, offset, name)
+    raw = StoredTensor(stored, shape, math.prod(shape) * stored.itemsize, file, offset, name)
     return quantization.Quantized(raw, dtype, how) if how else raw

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from ... import dtypes, transfer
 from ...checkpoint import Checkpoint
 from ...errors import UnsupportedError, UsageError, some
 from ...stores import Place, Writer
-from ...tensor import BufferTensor, Tensor, raw_bytes
+from ...tensor import BufferTensor, Tensor
 from ...transfer import progress
 from ...transfer.stored import read_bytes
 from ...tree.naming import matcher
@@ -30,6 +31,7 @@ from .shards import Split
 _MOST_SHARDS = 100_000
 #: Tensors that together have no more bytes than this are fetched and written in one go.
 _BATCH = 256 << 10
+_NBYTES = attrgetter("nbytes")
 
 
 def write(
@@ -51,8 +53,8 @@ def write(
         str(key): msgspec.Raw(fitting.metadata_json(value, place, key)) for key, value in metadata.items()
     }
     most = None if max_shard_size is None else max(1, parse_size(max_shard_size))
-    weights, tensors = _prepare(checkpoint, place, _chooser(quantize), marked)
-    size = sum(map(_stored_size, weights, tensors))
+    weights, tensors = _prepare(checkpoint, place, quantize, marked)
+    size = sum(map(_NBYTES, tensors))
     if most and size > most * _MOST_SHARDS:
         raise UsageError(f"{place}: {size:,} bytes would take over {_MOST_SHARDS:,} shards. Raise max_shard_size.")
 
@@ -63,11 +65,11 @@ def write(
     with attempt(head, partial(_files_of, keeping=binary)) as current:
         paths, writer = _shards(current, size, most)
         with transfer.Stream(writer) as out:
-            for batch in transfer.workers.batches(zip(weights, tensors), _room, _BATCH):
+            for batch in transfer.workers.batches(tensors, _NBYTES, _BATCH):
                 if len(batch) == 1:
-                    _write_weight(out, *batch[0])
+                    out.write_tensor(batch[0])
                 else:
-                    _write_small(out, [tensor for _, tensor in batch])
+                    _write_small(out, batch)
         group = Group(paths, weights)
         if binary is None:
             entries = list(fields.items())
@@ -93,59 +95,39 @@ def _chooser(quantize: str | Mapping[str, str] | None) -> Callable[[str], str | 
     kinds = [(matcher(glob), kind if isinstance(kind, str) else dtypes.of(kind).name) for glob, kind in rules.items()]
     if unknown := [kind for _, kind in kinds if kind not in quantization.KINDS]:
         raise UsageError(f"TF.js has no quantization {some(unknown)}. Choose from: {', '.join(quantization.KINDS)}.")
-    return lambda name: next((kind for matches, kind in kinds if matches(name)), None) if kinds else None
+    return lambda name: next((kind for matches, kind in kinds if matches(name)), None)
 
 
 def _prepare(
-    checkpoint: Checkpoint, place: Place, kind_of: Callable[[str], str | None], marked: Mapping[str, str]
+    checkpoint: Checkpoint, place: Place, quantize: str | Mapping[str, str] | None, marked: Mapping[str, str]
 ) -> tuple[list[Weight], list[Tensor]]:
     """The manifest's entries and what to write for each. Whatever can be refused is refused here."""
+    kind_of = _chooser(quantize)
     named = fitting.tensors_of(
         checkpoint, place, "TF.js", manifest.DTYPES, lambda name, dtype: dtypes.is_float(dtype) and bool(kind_of(name))
     )
-    weights, tensors = [], []
-    quantized: list[tuple[Weight, Tensor, str]] = []
-    for name, tensor in named.items():
-        weight = Weight(name, tensor.shape, dtypes.name(tensor.dtype), None, marked.get(name))
+    tensors = list(named.values())
+    weights = [Weight(name, t.shape, dtypes.name(t.dtype), None, marked.get(name)) for name, t in named.items()]
+    found = {tensor.dtype for tensor in tensors}
+    encoded = {dtype for dtype in found if fitting.is_text(dtype) or (quantize and dtypes.is_float(dtype))}
+
+    def encode(index: int) -> None:
+        weight, tensor = weights[index], tensors[index]
         if fitting.is_text(tensor.dtype):
-            data = strings.encode(fitting.byte_strings(tensor.read(), place, name))
-            weight.dtype, tensor = "string", BufferTensor(dtypes.BYTE, (len(data),), memoryview(data))
-        elif (kind := kind_of(name)) and dtypes.is_float(tensor.dtype):
-            quantized.append((weight, tensor, kind))
-        weights.append(weight)
-        tensors.append(tensor)
+            data = strings.encode(fitting.byte_strings(tensor.read(), place, weight.name))
+            weight.dtype, tensors[index] = "string", BufferTensor(dtypes.BYTE, (len(data),), memoryview(data))
+        elif kind := kind_of(weight.name):
+            weight.dtype, weight.quantization = "float32", quantization.plan(tensor, kind, place, weight.name)
+            tensors[index] = quantization.Codes(tensor, weight.quantization)
 
-    def plan(item: tuple[Weight, Tensor, str]) -> None:
-        weight, tensor, kind = item
-        weight.dtype, weight.quantization = "float32", quantization.plan(tensor, kind, place, weight.name)
-
-    transfer.run(plan, quantized, transfer.workers.CORES)
+    transfer.run(encode, [index for index, t in enumerate(tensors) if t.dtype in encoded], transfer.workers.CORES)
     return weights, tensors
-
-
-def _stored_size(weight: Weight, tensor: Tensor) -> int:
-    return tensor.size * dtypes.parse(weight.quantization.dtype).itemsize if weight.quantization else tensor.nbytes
-
-
-def _room(item: tuple[Weight, Tensor]) -> int:
-    """What a weight takes up in a batch. One that must be encoded has a batch to itself."""
-    return _BATCH + 1 if item[0].quantization else item[1].nbytes
 
 
 def _write_small(out: transfer.Stream, tensors: Sequence[Tensor]) -> None:
     parts = [memoryview(bytearray(tensor.nbytes)) if tensor.data is None else tensor.data for tensor in tensors]
-    read_bytes((tensor, 0, part) for tensor, part in zip(tensors, parts) if tensor.data is None)
+    read_bytes([(tensor, 0, part) for tensor, part in zip(tensors, parts) if tensor.data is None])
     progress.advance(out.write(b"".join(parts)))
-
-
-def _write_weight(out: transfer.Stream, weight: Weight, tensor: Tensor) -> None:
-    if weight.quantization is None:
-        out.write_tensor(tensor)
-        return
-    each: Any = transfer.ordered if tensor.size > tensor.chunk_size else map
-    for codes in each(partial(quantization.encode, weight.quantization), tensor.chunks()):
-        out.write(raw_bytes(codes))
-        progress.advance(len(codes) * tensor.dtype.itemsize)
 
 
 def _head(place: Place, is_bare: bool) -> Place:
