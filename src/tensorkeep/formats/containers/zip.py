@@ -10,9 +10,9 @@ import struct
 
 from ...errors import UnsupportedError, damaged, parsing
 from ...stores import File
-from .zip_member import LOCAL, MAGIC, Member, Nearby
+from .zip_member import LOCAL, MAGIC, Member, Nearby, first_bytes
 
-__all__ = ["MAGIC", "Member", "first_name", "read_members"]
+__all__ = ["MAGIC", "Member", "first_bytes", "first_name", "read_members"]
 
 ENTRY = struct.Struct("<4s4H4xIIIHHH8xI")
 END = struct.Struct("<4s4HIIH")

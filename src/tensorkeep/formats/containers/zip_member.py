@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -33,7 +34,8 @@ class Nearby(File):
 
     def __init__(self, file: File) -> None:
         self.file, self.place, self.size = file, file.place, file.size
-        self._block = functools.lru_cache(4)(lambda at: file.read(at, min(_NEARBY, file.size - at)))
+        blocks = 4 if file.place.local_path else 2 * workers.THREADS
+        self._block = functools.lru_cache(blocks)(lambda at: file.read(at, min(_NEARBY, file.size - at)))
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.file.read_into(offset, out)
@@ -173,6 +175,18 @@ class Member(File):
                 self.read_into(offset + at, part)
             crc = zlib_ng.crc32(part, crc)
         return crc
+
+
+def first_bytes(members: Sequence[Member], count: int) -> dict[Member, bytes]:
+    """Up to `count` of each member, unchecked. From afar, those that do not share a block are fetched side by side."""
+    found: dict[Member, bytes] = {}
+
+    def fetch(neighbours: list[Member]) -> None:
+        found.update({member: member.read(0, min(count, member.size)) for member in neighbours})
+
+    blocks = [list(each) for _, each in itertools.groupby(members, lambda member: member.position // _NEARBY)]
+    workers.run(fetch, blocks, 1 if not members or members[0].place.local_path else workers.THREADS)
+    return found
 
 
 class _Inflater:

@@ -23,13 +23,13 @@ def recognise(source: Source) -> bool:
 def read(source: Source) -> Checkpoint:
     if not source.head.startswith(b"PK"):
         name = source.place.name.rpartition(".")[0] or source.place.name
-        return Checkpoint({name: npy.read(source.file, name, source)})
+        return Checkpoint({name: npy.read(source.file, source.head, name, source)})
     members = {path: member for path, member in zip.read_members(source.file).items() if not path.endswith("/")}
-    tree = {}
+    tree, heads = {}, zip.first_bytes(list(members.values()), npy.USUAL_HEADER)
     for path, member in members.items():
         name = path if path.removesuffix(".npy") in members else path.removesuffix(".npy")
-        is_array = path.endswith(".npy") or member.read(0, min(member.size, len(npy.MAGIC))) == npy.MAGIC
-        tree[name] = npy.read(member, name, source) if is_array else member.content()
+        is_array = path.endswith(".npy") or heads[member].startswith(npy.MAGIC)
+        tree[name] = npy.read(member, heads[member], name, source) if is_array else member.content()
     checkpoint = Checkpoint(tree)
     checkpoint.audits.append(lambda: transfer.run(zip.Member.verify, list(members.values())))
     return checkpoint

@@ -28,6 +28,7 @@ from ..source import Source
 MAGIC = b"\x93NUMPY"
 #: NumPy's own limit is 10,000, unless it is told to trust the file.
 MAX_HEADER = 1 << 18
+USUAL_HEADER = 128
 _BIG_ENDIAN = Origin(big_endian=True)
 
 
@@ -56,9 +57,8 @@ def _parse(text: str) -> tuple[DType, Shape, bool]:
     return dtype, shape, fortran
 
 
-def read(file: File, name: str, source: Source) -> Tree:
-    """The array that is the whole of a file or a zip member."""
-    head = file.read(0, min(file.size, 128))
+def read(file: File, head: bytes, name: str, source: Source) -> Tree:
+    """The array that is the whole of a file or a zip member, which starts with `head`."""
     if len(head) < 12 or not head.startswith(MAGIC) or head[6] not in (1, 2, 3):
         raise damaged(file.place, f"array {name!r} starts with {head[:8]!r}, as no .npy file does")
     first = 10 if head[6] == 1 else 12
