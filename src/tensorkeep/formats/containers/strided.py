@@ -9,11 +9,10 @@ import numpy as np
 
 from ...dtypes import Array
 from ...lazy import DecodedTensor, mapped
-from ...tensor import CHUNK, Box, Shape, Tensor, empty, flat_boxes
+from ...tensor import CHUNK, ArrayTensor, Box, Shape, Tensor, empty, flat_boxes
 
 # A run of a transposed tensor is scattered over all its bytes, so streaming gathers this much in each pass.
 _BAND = 64 << 20
-_TILE = 128
 
 
 def extent(shape: Shape, strides: Shape) -> int:
@@ -76,11 +75,7 @@ class Strided(Tensor):
             stored = empty((extent(part.shape, self.strides),), self.dtype)
             self.flat.read_flat(start, stored)
             values: Array = np.ndarray(part.shape, self.dtype, stored, 0, [step * width for step in self.strides])
-            if part.ndim > 1 and self.strides[-1] > _TILE:  # narrow tiles keep a transposition within the cache
-                for at in range(0, part.shape[-1], _TILE):
-                    part[..., at : at + _TILE] = values[..., at : at + _TILE]
-            else:
-                part[...] = values
+            ArrayTensor(values).read_box(tuple(slice(0, side) for side in part.shape), part)
 
     def _parts(self, start: int, out: Array) -> Iterator[tuple[int, Array]]:
         """Halve the box until each part's stored elements lie within a chunk."""
