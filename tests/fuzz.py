@@ -98,10 +98,10 @@ class AnyChecksum(int):
 
 def ignore_crcs():
     """For tables, logs and archives within other files, which `parts` does not rebuild."""
-    from tensorkeep.formats.containers import crc32c, zip_member
+    from tensorkeep.formats.containers import crc32c, zip
 
     crc32c.mask = AnyChecksum
-    zip_member.Member.conclude = lambda *_: None
+    zip.Member.conclude = lambda *_: None
 
 
 def change_json(node, chance):

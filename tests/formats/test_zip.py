@@ -6,7 +6,7 @@ from support import flip
 
 import tensorkeep as tk
 from tensorkeep.formats.containers.zip import read_members
-from tensorkeep.formats.containers.zip_writer import write_zip
+from tensorkeep.formats.containers.zip.writer import write_zip
 from tensorkeep.stores import locate
 from tensorkeep.tensor import from_array
 

@@ -13,8 +13,8 @@ from ...lazy import Piece, PiecedTensor
 from ...tensor import Origin, Shape, Tensor
 from ...transfer.stored import check_shape
 from ...tree import MAX_DEPTH, Tree
-from ..containers import pickle
 from ..containers.pickle import Object, fields
+from ..containers.pickle.machine import loads
 from ..source import Source
 from ..torch.objects import dtype_of, integers
 from .items import Files, Location, Shard
@@ -38,7 +38,7 @@ def recognise(source: Source) -> bool:
 class _Metadata:
     def __init__(self, source: Source) -> None:
         with parsing(source, "its pickle"):
-            found = fields(pickle.loads(source.side_file()))
+            found = fields(loads(source.side_file()))
             self.entries = fields(found["state_dict_metadata"])
             self.paths = fields(found.get("planner_data"))
             if type(found["storage_data"]) is not Object:

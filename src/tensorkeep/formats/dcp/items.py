@@ -14,7 +14,8 @@ from ...stores import File, memory
 from ...tensor import CHUNK, Box, Shape, Tensor
 from ...transfer.stored import check_shape
 from ...tree import Tree
-from ..containers.zip_member import MAGIC, MemberTensor, Nearby
+from ..containers.nearby import Nearby
+from ..containers.zip.member import MAGIC, MemberTensor
 from ..source import Source
 from ..torch import archive
 

@@ -18,7 +18,8 @@ from ...tensor import Box, Shape, Tensor
 from ...transfer import stored_tensor
 from ...transfer.stored import check_shape
 from ...tree import MAX_DEPTH
-from ..containers.zip_member import Member, Nearby
+from ..containers.nearby import Nearby
+from ..containers.zip import Member
 from .feed import FILE_ATTRIBUTES, Feed
 
 # deflate, shuffle, Fletcher-32, szip, n-bit, scale-offset and LZF. For any other, HDF5 would look for a plug-in.

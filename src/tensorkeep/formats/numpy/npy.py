@@ -20,8 +20,9 @@ from ...tensor import Origin, Shape
 from ...transfer import stored_tensor
 from ...transfer.stored import check_shape
 from ...tree import Tree
-from ..containers import pickle, strided
-from ..containers.pickle_tree import Trees
+from ..containers import strided
+from ..containers.pickle.machine import loads
+from ..containers.pickle.tree import Trees
 from ..containers.zip import Member
 from ..source import Source
 
@@ -72,7 +73,7 @@ def read(file: File, head: bytes, name: str, source: Source) -> Tree:
         stored, shape, fortran = _parse(text.decode("utf-8" if head[6] == 3 else "latin1"))
         if stored.hasobject:
             data = file.content()[start:] if isinstance(file, Member) else file.read(start)
-            return Trees(file.place, len(data)).node(pickle.loads(data))
+            return Trees(file.place, len(data)).node(loads(data))
 
     dtype = _meant(stored, name, source) if stored.kind == "V" else dtypes.little_endian(stored)
     shape = check_shape(file.place, name, dtype, shape)

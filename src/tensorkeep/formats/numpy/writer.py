@@ -16,7 +16,7 @@ from ...tensor import Tensor, from_array
 from ...transfer import Stream
 from ...tree import untagged
 from ..attempt import single_file
-from ..containers.zip_writer import write_zip
+from ..containers.zip.writer import write_zip
 from ..fitting import warn_of_losses
 from . import npy
 

@@ -12,8 +12,8 @@ from ...checkpoint import Checkpoint
 from ...errors import UnknownFormatError, damaged, parsing, some
 from ...stores import File
 from ...tree import Tree, untagged
-from ..containers import pickle
 from ..containers.pickle import Object, fields
+from ..containers.pickle.machine import loads
 from ..containers.zip import Member, read_members
 from . import record
 from .objects import TorchTrees
@@ -61,7 +61,7 @@ def _read_tree(members: Mapping[str, Member], folder: str, main: Member) -> Tree
             result.key, result.view = data.name[len(folder) :], data.tensor
             return result
 
-        return pickle.loads(member.content(), storage)
+        return loads(member.content(), storage)
 
     order = members.get(folder + "byteorder")
     big_endian = order is not None and order.content() == b"big"

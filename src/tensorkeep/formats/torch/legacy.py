@@ -14,8 +14,9 @@ from ...errors import damaged, parsing
 from ...stores import File
 from ...tensor import Shape, Tensor
 from ...transfer import stored_tensor
-from ..containers.pickle import Object, load_at
-from ..containers.zip_member import Nearby
+from ..containers.nearby import Nearby
+from ..containers.pickle import Object
+from ..containers.pickle.machine import load_at
 from .objects import TorchTrees
 from .storage import Storage
 

@@ -17,7 +17,7 @@ from ...transfer.stored import check_shape
 from ...tree import Tagged, Tree, untagged
 from ..containers import strided
 from ..containers.pickle import Global, Object, fields
-from ..containers.pickle_tree import CYCLE, Maker, Trees
+from ..containers.pickle.tree import CYCLE, Maker, Trees
 from .storage import DTYPES, QUANTIZED, Storage
 
 _BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")

@@ -16,7 +16,7 @@ from ...stores import Place
 from ...tensor import Shape, Tensor
 from ...tree import Tagged, Tree
 from ..attempt import single_file
-from ..containers.zip_writer import write_zip
+from ..containers.zip.writer import write_zip
 from ..safetensors.shards import SUFFIX
 from . import record
 from .objects import SPARSE_PARTS

@@ -15,8 +15,8 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from ...tree import SCALARS
-from .pickle import Object, fields
+from ....tree import SCALARS
+from . import Object, fields
 
 
 def as_bytes(value: Any, encoding: str | None = None) -> bytes:

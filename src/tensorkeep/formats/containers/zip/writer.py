@@ -9,14 +9,13 @@ from contextlib import contextmanager
 
 from zlib_ng import zlib_ng
 
-from ...stores import Writer
-from ...tensor import CHUNK, Tensor, raw_bytes
-from ...transfer import Stream, ordered, progress
-from .zip import END, END64, FULL, LOCATOR, UTF8
-from .zip_member import MAGIC
+from ....stores import Writer
+from ....tensor import CHUNK, Tensor, raw_bytes
+from ....transfer import Stream, ordered, progress
+from . import END, END64, FULL, LOCATOR, UTF8
+from .member import LOCAL, MAGIC
 
-# Unlike the reader's, these have the time of day and the date, which is always 1980-01-01.
-_LOCAL = struct.Struct("<4s5HIIIHH")
+# Unlike the reader's, this has the time of day and the date, which is always 1980-01-01.
 _ENTRY = struct.Struct("<4s6HIIIHHHHHII")
 _DATE = 0x21
 _TRAILER = 0x8  # the CRC follows the data
@@ -45,10 +44,10 @@ class ZipWriter:
         # Sizes are given wherever they are known, for the readers that never look at the directory.
         known = 0 if deflate else size
         extra = struct.pack("<HHQQ", 1, 16, known, known) if wide else b""
-        padding = -(position + _LOCAL.size + len(raw) + len(extra) + 4) % 64
+        padding = -(position + LOCAL.size + len(raw) + len(extra) + 4) % 64
         extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
         numbers = (0 if flags & _TRAILER else crc, *[FULL if wide else known] * 2, len(raw), len(extra))
-        out.write(_LOCAL.pack(MAGIC, version, flags, method, 0, _DATE, *numbers) + raw + extra)
+        out.write(LOCAL.pack(MAGIC, version, flags, method, 0, _DATE, *numbers) + raw + extra)
         if deflate:
             crc, stored = self._deflate(head, tensor)
         else:

@@ -12,40 +12,21 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from ... import dtypes
-from ...dtypes import Array, DType
-from ...errors import DamagedCheckpointError, UnsupportedError, damaged, parsing
-from ...stores import File
-from ...tensor import CHUNK, Shape, Tensor, empty, raw_bytes
-from ...transfer import buffers, workers
-from ...transfer.stored import BLOCK, StoredTensor, check_shape, read_bytes
+from .... import dtypes
+from ....dtypes import Array, DType
+from ....errors import DamagedCheckpointError, UnsupportedError, damaged, parsing
+from ....stores import File
+from ....tensor import CHUNK, Shape, Tensor, empty, raw_bytes
+from ....transfer import buffers, workers
+from ....transfer.stored import BLOCK, StoredTensor, check_shape, read_bytes
+from ..nearby import REACH, Nearby
 
 MAGIC = b"PK\3\4"
-LOCAL = struct.Struct("<4s3H4xIIIHH")
+LOCAL = struct.Struct("<4s5HIIIHH")
 _SMALL = 1 << 16
-_NEARBY = 1 << 17
 _STRIPE = 32 << 20
 # A member that is parsed, as a pickle is, may inflate to this size, or by this factor if that is more.
 _MOST_PARSED, _MOST_INFLATION = 8 << 20, 100
-
-
-class Nearby(File):
-    """Serves small reads from a few cached blocks, so that thousands of small members cost few requests."""
-
-    def __init__(self, file: File) -> None:
-        self.file, self.place, self.size = file, file.place, file.size
-        blocks = 4 if file.place.local_path else 2 * workers.THREADS
-        self._block = functools.lru_cache(blocks)(lambda at: file.read(at, min(_NEARBY, file.size - at)))
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.file.read_into(offset, out)
-
-    def read(self, offset: int = 0, count: int | None = None) -> bytes:
-        if count is None or not 0 <= count <= _NEARBY or not 0 <= offset <= self.size - count:
-            return self.file.read(offset, count)
-        within = offset % _NEARBY
-        data = self._block(offset - within)[within : within + count]
-        return data if len(data) == count else data + self._block(offset - within + _NEARBY)[: count - len(data)]
 
 
 class Member(File):
@@ -184,7 +165,7 @@ def first_bytes(members: Sequence[Member], count: int) -> dict[Member, bytes]:
     def fetch(neighbours: list[Member]) -> None:
         found.update({member: member.read(0, min(count, member.size)) for member in neighbours})
 
-    blocks = [list(each) for _, each in itertools.groupby(members, lambda member: member.position // _NEARBY)]
+    blocks = [list(each) for _, each in itertools.groupby(members, lambda member: member.position // REACH)]
     workers.run(fetch, blocks, 1 if not members or members[0].place.local_path else workers.THREADS)
     return found
 

@@ -1,8 +1,8 @@
-"""Pickles of protocols 0 to 5 as inert data. Nothing that a pickle names is imported or called.
+"""The instructions of pickle protocols 0 to 5.
 
 The standard unpickler is unsafe even with `find_class` replaced: it allocates by memo indices and lengths
 from the file, and hashing a crafted key hangs it or overflows the C stack. This one allocates only what it
-has read and hashes nothing, for even a dict is an `Object` here. `pickle_tree` gives the result a meaning.
+has read and hashes nothing, for even a dict is an `Object` here.
 """
 
 from __future__ import annotations
@@ -12,44 +12,11 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from ...stores import File
+from ....stores import File
+from . import Global, Object
 
 _MOST_INTEGER_BYTES = 1 << 16
 _FIRST_READ = 1 << 12
-
-
-class Global:
-    """A class or function, by its dotted name."""
-
-    __slots__ = ("name",)
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
-class Object:
-    """A call that was not made, and what was then done to its result. `pairs` alternates keys and values."""
-
-    __slots__ = ("args", "fields", "items", "name", "pairs", "state")
-
-    def __init__(self, name: str, args: tuple[Any, ...] = ()) -> None:
-        self.name, self.args = name, args
-        self.state: Any = None
-        self.items: list[Any] | None = None
-        self.pairs: list[Any] | None = None
-        self.fields: dict[str, Any] | None = None
-
-
-def fields(raw: Any) -> dict[str, Any]:
-    """What a pickled dict, or else an object's state, has under keys that are strings."""
-    if type(raw) is not Object:
-        return {}
-    if raw.pairs is None and type(raw.state) is Object:
-        raw = raw.state
-    if raw.fields is None:  # kept, since any number of objects may share one large dict
-        pairs = raw.pairs or ()
-        raw.fields = {key: value for key, value in zip(pairs[::2], pairs[1::2]) if type(key) is str}
-    return raw.fields  # type: ignore[no-any-return]
 
 
 def _no_references(reference: Any) -> Any:

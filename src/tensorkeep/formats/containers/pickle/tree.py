@@ -1,15 +1,16 @@
-"""Turning what `pickle.loads` gives into a tree: known classes by a fixed table, and all others as their data."""
+"""Turning what `machine.loads` gives into a tree: known classes by a fixed table, and all others as their data."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ...errors import CheckpointError, UnsupportedError
-from ...tensor import Tensor
-from ...tree import MAX_DEPTH, SCALARS, Tagged, Tree, untagged
-from . import pickle_numpy, pickle_values
-from .pickle import Global, Object, fields
+from ....errors import CheckpointError, UnsupportedError
+from ....tensor import Tensor
+from ....tree import MAX_DEPTH, SCALARS, Tagged, Tree, untagged
+from . import Global, Object, fields
+from .numpy import MAKERS as NUMPY_MAKERS
+from .values import VALUES
 
 #: The tags of an instance of an unknown class, whose name is the info, and of a class or function itself.
 OBJECT, GLOBAL = "pickle.object", "pickle.global"
@@ -86,7 +87,7 @@ class Trees:
             self._objects += raw.name not in _CONTAINERS
             if maker := self.makers.get(raw.name):
                 return maker(self, raw)
-            if value := pickle_values.VALUES.get(raw.name):
+            if value := VALUES.get(raw.name):
                 args = [self.node(arg) for arg in raw.args]
                 try:
                     return value(raw, *args)
@@ -255,5 +256,5 @@ _MAKERS: dict[str, Maker] = {
         f"omegaconf.nodes.{kind}Node": _attribute("_val")
         for kind in ("Any", "Boolean", "Bytes", "Enum", "Float", "Integer", "Path", "String")
     },
-    **pickle_numpy.MAKERS,
+    **NUMPY_MAKERS,
 }

@@ -8,9 +8,10 @@ from __future__ import annotations
 import functools
 import struct
 
-from ...errors import UnsupportedError, damaged, parsing
-from ...stores import File
-from .zip_member import LOCAL, MAGIC, Member, Nearby, first_bytes
+from ....errors import UnsupportedError, damaged, parsing
+from ....stores import File
+from ..nearby import Nearby
+from .member import LOCAL, MAGIC, Member, first_bytes
 
 __all__ = ["MAGIC", "Member", "first_bytes", "first_name", "read_members"]
 

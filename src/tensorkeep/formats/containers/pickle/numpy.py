@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ... import dtypes
-from ...dtypes import Array, DType
-from ...tensor import NUMPY, Origin, from_array
-from ...transfer.stored import check_shape
-from ...tree import Tagged, Tree
-from .pickle import Global, Object, fields
-from .pickle_values import as_bytes
+from .... import dtypes
+from ....dtypes import Array, DType
+from ....tensor import NUMPY, Origin, from_array
+from ....transfer.stored import check_shape
+from ....tree import Tagged, Tree
+from . import Global, Object, fields
+from .values import as_bytes
 
 
 def _dtype(trees: Any, raw: Any) -> DType:
