@@ -36,15 +36,15 @@ class Checkpoint(Mapping[str, Tensor]):
         self.audits: list[Callable[[], object]] = []
         #: For formats that open files only as they are read: raises unless all are there, for `exists`.
         self.check_files: Callable[[], None] = lambda: None
-        #: Whether its files seem to be in memory, which sets how many threads are worth reading with.
-        self.is_cached: Callable[[], bool] = lambda: False
+        #: How many threads are worth reading with, given whether other ranks are reading too.
+        self.threads: Callable[[bool], int] = lambda together: 8
         self.closers: list[Callable[[], object]] = []
 
     def with_tree(self, tree: Tree) -> Checkpoint:
         """The same checkpoint with other contents. Closing the result does not close this one."""
         other = Checkpoint(tree, self.metadata, extras=self.extras)
         other.format, other.path, other.audits = self.format, self.path, self.audits
-        other.identity, other.check_files, other.is_cached = self.identity, self.check_files, self.is_cached
+        other.identity, other.check_files, other.threads = self.identity, self.check_files, self.threads
         other.is_borrowed = self.is_borrowed
         return other
 

@@ -151,7 +151,7 @@ class Reading:
 
     def finish(self, together: bool = False) -> Any:
         self.touched = self.touched or (bool(self.plan.written) and not self.fresh)
-        fill = partial(transfer.fill, cached=self._checkpoint.is_cached())
+        fill = partial(transfer.fill, threads=self._checkpoint.threads(together))
         if together:  # what is not sharded is most likely a replica, which every rank reads
             fill(copy for copy in self.plan.copies if type(copy[1]) is Sharded)
             fill((copy for copy in self.plan.copies if type(copy[1]) is not Sharded), shared=True)

@@ -170,10 +170,10 @@ def verify(path: Readable, **options: Any) -> VerifyReport:
     """Read every byte and check it. Damage raises an error that names the file and the tensor."""
 
     def check() -> VerifyReport:
-        with open(path, **options) as checkpoint:
+        with collector_paused(), open(path, **options) as checkpoint:
             tensors = checkpoint.distinct.values()
             checkpoint.check_files()
-            transfer.scan(tensors, checkpoint.is_cached())
+            transfer.scan(tensors, checkpoint.threads(False))
             for audit in checkpoint.audits:
                 audit()
             nbytes = sum(tensor.nbytes for tensor in tensors)

@@ -53,7 +53,7 @@ def read(source: Source, name: str | None, options: Mapping[str, Any]) -> Checkp
             source.close()
         raise
     checkpoint.format, checkpoint.path = format.name, str(source)
-    checkpoint.is_cached = source.is_cached
+    checkpoint.threads = source.threads
     checkpoint.closers.append(source.close)
     return checkpoint
 

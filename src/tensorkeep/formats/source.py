@@ -23,6 +23,7 @@ from ..errors import (
     parsing,
 )
 from ..stores import File, Info, Place, recall
+from ..transfer.workers import CORES, THREADS
 from ..tree.naming import matcher
 from . import downloads
 from .downloads import HEAD
@@ -161,16 +162,17 @@ class Source:
         globs = (glob for glob in self.hints if re.search(r"[*?\[]", glob))
         return next((dtypes.of(self.hints[glob]) for glob in globs if matcher(glob)(name)), None)
 
-    def is_cached(self) -> bool:
-        """Whether a sample of the opened files shows that reading them will not wait for a disk or a network."""
+    def threads(self, together: bool) -> int:
+        """How many are worth reading the opened files with. `together` says that other ranks are reading too."""
         files = sorted(self.opened, key=lambda file: -file.size)[:4]
+        if not all(file.place.local_path for file in files):
+            return THREADS
         with suppress(CheckpointError):  # a read will say it better
-            return all(
-                file.place.local_path and file.is_cached(at, min(_SAMPLE, file.size - at))
-                for file in files
-                for at in range(0, file.size, max(_SAMPLE, file.size // 8))
-            )
-        return False
+            samples = ((file, at) for file in files for at in range(0, file.size, max(_SAMPLE, file.size // 8)))
+            if all(file.is_cached(at, min(_SAMPLE, file.size - at)) for file, at in samples):
+                return CORES  # with nothing to wait for, more only push each other's blocks out of the CPU's cache
+        # Ranks share a disk, and the page cache, whose read-ahead is thrown off by many readers.
+        return THREADS // 4 if together else THREADS
 
     def close(self) -> None:
         while self.closers:

@@ -19,10 +19,10 @@ from .stored import Request, StoredTensor, read_bytes, read_jobs
 _Part: TypeAlias = tuple[Tensor, int, int, Tensor | None]
 
 
-def fill(copies: Iterable[tuple[Tensor, Tensor]], shared: bool = False, cached: bool = False) -> None:
+def fill(copies: Iterable[tuple[Tensor, Tensor]], shared: bool = False, threads: int = workers.THREADS) -> None:
     """Copy each source into its target, which has the same shape but may differ in dtype and device.
 
-    `shared` says that other processes are reading the same sources, and `cached` that they are in memory.
+    `shared` says that other processes are reading the same sources.
     """
     requests: list[Request] = []
     parts: list[_Part] = []
@@ -44,10 +44,10 @@ def fill(copies: Iterable[tuple[Tensor, Tensor]], shared: bool = False, cached: 
             jobs.append(partial(_stream, source, target))
         else:
             parts += _parts(source, target)
-    workers.run(lambda job: job(), [*jobs, *read_jobs(requests, shared), *_part_jobs(parts)], _threads(cached))
+    workers.run(lambda job: job(), [*jobs, *read_jobs(requests, shared), *_part_jobs(parts)], threads)
 
 
-def scan(tensors: Iterable[Tensor], cached: bool = False) -> None:
+def scan(tensors: Iterable[Tensor], threads: int = workers.THREADS) -> None:
     """Read every byte, which checks whatever checksums there are, and keep nothing."""
     parts: list[_Part] = []
     jobs: list[Callable[[], None]] = []
@@ -59,7 +59,7 @@ def scan(tensors: Iterable[Tensor], cached: bool = False) -> None:
             jobs.append(partial(_stream, tensor, None))
         else:
             parts += _parts(tensor, None)
-    workers.run(lambda job: job(), [*jobs, *_part_jobs(parts)], _threads(cached))
+    workers.run(lambda job: job(), [*jobs, *_part_jobs(parts)], threads)
 
 
 def equal(a: Tensor, b: Tensor) -> bool:
@@ -72,11 +72,6 @@ def equal(a: Tensor, b: Tensor) -> bool:
         return bool(np.array_equal(a.read(), b.read()))
     pairs = zip(a.chunks(), b.chunks())
     return all(np.array_equal(np.asarray(raw_bytes(x)), np.asarray(raw_bytes(y))) for x, y in pairs)
-
-
-def _threads(cached: bool) -> int:
-    """With nothing to wait for, more threads than cores only push each other's blocks out of the CPU's cache."""
-    return workers.CORES if cached else workers.THREADS
 
 
 def _is_streamed(tensor: Tensor) -> bool:
