@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 import statistics
 import sys
 import time
@@ -87,55 +86,6 @@ def costs(folder):
         harness.report(f"1.6 GB of JAX arrays on the CPU: {work}", in_jax)
 
 
-def with_an_optimizer(folder):
-    """A real training step on the GPU if there is one, where `overlap` has something to run beside."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    width, batch = 2048, 8192 if device == "cuda" else 128
-    layers = [torch.nn.Linear(width, width, device=device) for _ in range(max(1, round(24 * harness.SCALE)))]
-    model, data = torch.nn.Sequential(*layers), torch.randn(batch, width, device=device)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    state, numbers = {"model": model, "optimizer": optimizer}, itertools.count(1)
-
-    def train(steps):
-        for _ in range(steps):
-            model(data).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad(set_to_none=False)
-        data.sum().item()  # waits for the device
-
-    def timed(start_saving):
-        start = time.perf_counter()
-        wait = start_saving()
-        held = time.perf_counter() - start
-        train(steps)
-        wait()
-        return held, time.perf_counter() - start
-
-    def with_dcp(**options):
-        plain = {name: part.state_dict() for name, part in state.items()}
-        return dcp.async_save(plain, checkpoint_id=folder / "dcp", no_dist=True, **options).result
-
-    steps = 2
-    train(steps)
-    steps = math.ceil(2 * steps / timed(lambda: bool)[1])  # about two seconds
-    stager = cached_stager({name: part.state_dict() for name, part in state.items()})
-    with tk.Run(folder / "a", keep_last=1) as plain, tk.Run(folder / "b", keep_last=1, overlap=True) as overlap:
-        contenders = {
-            "alone": lambda: bool,
-            "by default": lambda: plain.save(next(numbers), state).result,
-            "with overlap=True": lambda: overlap.save(next(numbers), state).result,
-            "DCP": with_dcp,
-            "DCP, cached stager": lambda: with_dcp(async_stager=stager),
-        }
-        turns = [{name: timed(each) for name, each in contenders.items()} for _ in range(harness.REPEATS + 1)][1:]
-    size = f"{3 * 4 * sum(p.numel() for p in model.parameters()) / 1e9:.1f} GB with AdamW on {device}"
-    for column, work in enumerate(("caller held", "training time lost")):
-        cost = {name: statistics.median(t[name][column] - t["alone"][column] for t in turns) for name in contenders}
-        for mode in ("by default", "with overlap=True"):
-            peers = {name: cost[name] for name in ("DCP", "DCP, cached stager")}
-            harness.report(f"{size}: {work}, {mode}", {US: cost[mode], **peers})
-
-
 def resident():
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * 4096 / 1e6
@@ -165,10 +115,6 @@ def long_runs(folder):
 if __name__ == "__main__":
     harness.heading("Runs")
     with harness.scratch() as scratch:
-        for part in (
-            long_runs,
-            costs,
-            with_an_optimizer,
-        ):  # in this order, so that no leftovers blur the measure of memory
+        for part in (long_runs, costs):  # in this order, so that no leftovers blur the measure of memory
             if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 part(scratch)
