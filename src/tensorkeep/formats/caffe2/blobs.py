@@ -2,50 +2,23 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ... import lazy, transfer
+from ... import lazy
 from ...checkpoint import Checkpoint
-from ...dtypes import STRING, Array
+from ...dtypes import STRING
 from ...errors import damaged
 from ...stores import File
-from ...tensor import Tensor, from_array, raw_bytes
-from ..containers import repeated
-from ..containers.protobuf import Walker
+from ...tensor import Tensor, from_array
+from ..containers.lookalikes import Lookalikes
+from ..containers.protobuf import SMALL, Walker, text
+from ..containers.runs import Runs
 from . import schema
-from .record import Chunk, Lookalikes, parse
-
-
-class _Chunked(Tensor):
-    """Runs of elements, end to end."""
-
-    def __init__(self, chunks: list[Chunk]) -> None:
-        super().__init__(chunks[0].values.dtype, chunks[0].shape)
-        self.parts = [chunk.values for chunk in chunks]
-        self.begins = [chunk.begin for chunk in chunks]
-        if any(part.stored_as for part in self.parts):
-            self.stored_as = ("bfloat16", 2 * self.size)
-
-    def read_flat(self, start: int, out: Array) -> None:
-        def read(index: int) -> None:
-            begin, part = self.begins[index], self.parts[index]
-            low, high = max(begin, start), min(begin + part.size, start + len(out))
-            target = out[low - start : high - start]
-            if type(part) is transfer.StoredTensor:
-                # With no checksums to work out, one copy from the cache beats going block by block.
-                offset = part.offset + (low - begin) * target.itemsize
-                if part.file.is_cached(offset, target.nbytes):
-                    part.file.read_into(offset, raw_bytes(target))
-                    return
-            part.read_flat(low - begin, target)
-
-        indices = range(bisect.bisect(self.begins, start) - 1, bisect.bisect_left(self.begins, start + len(out)))
-        transfer.run(read, indices, transfer.workers.THREADS if len(out) > self.chunk_size else 1)
+from .record import Chunk, parse, without_names
 
 
 def read(records: Iterable[tuple[bytes, File, int, int]], where: object, *, checked: bool = False) -> Checkpoint:
@@ -58,10 +31,10 @@ def read(records: Iterable[tuple[bytes, File, int, int]], where: object, *, chec
         if walker is None or walker.file is not file:
             walker = Walker(file)
         # The names inside the message count for nothing, as in Caffe2.
-        name = schema.text(key.partition(schema.SEPARATOR)[0])
-        data = walker.read(start, stop) if 2 < stop - start <= repeated.SMALL else b""
-        if data and name not in tree and (tensor := lookalikes.tensor(data, file, start, name)):
-            tree[name] = tensor
+        name = text(key.partition(schema.SEPARATOR)[0])
+        at, body, rest = without_names(walker.read(start, stop)) if 2 < stop - start <= SMALL else (0, b"", b"")
+        if name not in tree and (tensor := lookalikes.find(body, file, start + at, name, rest)) is not None:
+            tree[name], tensor.checked = tensor, checked
             continue
         part, note = parse(walker, start, stop, name)
         if type(parts := tree.setdefault(name, [])) is not list:
@@ -69,15 +42,15 @@ def read(records: Iterable[tuple[bytes, File, int, int]], where: object, *, chec
         parts.append(part)
         if note:
             notes[name] = note
-        elif data:
-            lookalikes.learn(data, part)
+        elif body and part.values.size == math.prod(part.shape):
+            lookalikes.learn(body, start + at, _joined([part], name, where), rest)
     for name, value in tree.items():
         if type(value) is list:
             tree[name] = value = _whole(value, name, notes.get(name), where)
-        if isinstance(value, Tensor):
-            value.checked = checked
-            if name in notes:
-                vars(value)[schema.NOTE] = notes[name]  # so that it survives renaming
+            if isinstance(value, Tensor):
+                value.checked = checked
+                if name in notes:
+                    vars(value)[schema.NOTE] = notes[name]  # so that it survives renaming
     return Checkpoint(tree, {schema.NOTE + name: note for name, note in notes.items()})
 
 
@@ -115,7 +88,9 @@ def _joined(chunks: list[Chunk], name: str, where: object) -> Tensor:
     if not end:
         tensor = from_array(np.empty(first.shape, first.values.dtype))
     elif len(chunks) > 1:
-        tensor = _Chunked(chunks)
+        tensor = Runs(first.values.dtype, first.shape, [chunk.values for chunk in chunks])
+        if any(chunk.values.stored_as for chunk in chunks):
+            tensor.stored_as = ("bfloat16", 2 * end)
     else:
         tensor = first.values
         tensor.shape = first.shape

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -58,7 +59,7 @@ class _Note(msgspec.Struct, frozen=True):
 _TENSOR, _TEXT = _Note(schema.TENSOR, content=""), _Note(schema.TEXT)
 
 
-class Chunk(NamedTuple):
+class Chunk(msgspec.Struct, gc=False):
     """What becomes one record."""
 
     key: bytes
@@ -84,10 +85,10 @@ class Plan:
         self._chunk_size = _chunk_sizes(chunk_size)
         self._bfloat16 = (lambda _: bfloat16) if isinstance(bfloat16, int) else matcher(bfloat16)
         self.chunks: list[Chunk] = []
+        leaves, metadata = checkpoint.leaves, checkpoint.metadata
         for name, tensor in tensors_of(checkpoint, where, "Caffe2", _HELD, lambda _, dtype: dtype == _BFLOAT16).items():
-            noted = getattr(tensor, schema.NOTE, None) or checkpoint.metadata.get(schema.NOTE + name)
-            note = _TEXT if isinstance(checkpoint.leaves[name], str | bytes) else None
-            if noted:
+            note = _TEXT if leaves[name] is not tensor and isinstance(leaves[name], str | bytes) else None
+            if noted := getattr(tensor, schema.NOTE, None) or (metadata and metadata.get(schema.NOTE + name)):
                 with suppress(msgspec.ValidationError):  # then it is the user's own entry
                     note = msgspec.convert(noted, _Note)
             self._add(name, tensor, note)
@@ -97,8 +98,8 @@ class Plan:
         warn_of_losses(checkpoint, where, "Caffe2", notes)
 
     def _add(self, name: str, tensor: Tensor, note: _Note | None) -> None:
-        key, size = name.encode(), tensor.size
-        if not key or schema.SEPARATOR in key:
+        key, size = name.encode(), math.prod(tensor.shape)
+        if not key or key.find(schema.SEPARATOR) >= 0:
             raise UnsupportedError(
                 f"{self.where}: Caffe2 cannot read back the name {name!r}. Change it with rename= (--rename)."
             )
@@ -112,11 +113,19 @@ class Plan:
             self.chunks.append(Chunk(key, name, tensor, 0, size, note))
             return
         step = self._chunk_size(name) or size or 1
-        if min(step, size) * (2 if halved else tensor.dtype.itemsize) > MAX_MESSAGE and _is_raw(tensor.dtype):
+        if (
+            tensor.nbytes > MAX_MESSAGE
+            and _is_raw(tensor.dtype)
+            and min(step, size) * (2 if halved else tensor.dtype.itemsize) > MAX_MESSAGE
+        ):
             raise self._too_large(name)
-        for index, begin in enumerate(range(0, size or 1, step)):
-            chunk_key = b"%b%b%d" % (key, schema.SEPARATOR, index)
-            self.chunks.append(Chunk(chunk_key, name, tensor, begin, min(begin + step, size), _TENSOR, halved))
+        key, begin = key + schema.SEPARATOR, 0
+        while size - begin > step:
+            self.chunks.append(
+                Chunk(b"%b%d" % (key, begin // step), name, tensor, begin, begin + step, _TENSOR, halved)
+            )
+            begin += step
+        self.chunks.append(Chunk(b"%b%d" % (key, begin // step), name, tensor, begin, size, _TENSOR, halved))
 
     def _too_large(self, name: str) -> UnsupportedError:
         return UnsupportedError(
@@ -132,7 +141,7 @@ class Plan:
             yield from group
 
     def _record(self, chunk: Chunk) -> Record:
-        key, name, tensor, begin, end, note, halved = chunk
+        key, name, tensor, begin, end, note, halved = msgspec.structs.astuple(chunk)
         inner = name.encode()
         inner = varint.encode(len(inner)) + inner
         before, after = b"\x0a" + inner + _type_field(note.type), b""
@@ -191,12 +200,12 @@ def _values(tensor: Tensor, begin: int, end: int) -> Array:
 
 def _payload(chunk: Chunk, where: object) -> tuple[int, Iterable[Bytes]]:
     """The size and parts of a chunk's values. Those of fixed width are read only as they are written."""
-    _, name, tensor, begin, end, _, halved = chunk
+    tensor, begin, end, halved = chunk.tensor, chunk.begin, chunk.end, chunk.bfloat16
     if not _is_raw(tensor.dtype):
         values = _values(tensor, begin, end)
         if values.dtype.kind == "i":
             return _whole(varint.encode_array(values))
-        return _whole(protos.TensorValues(strings=byte_strings(values, where, name)).SerializeToString())
+        return _whole(protos.TensorValues(strings=byte_strings(values, where, chunk.name)).SerializeToString())
     width = tensor.dtype.itemsize
     narrow = halved and tensor.dtype == _FLOAT32
     if tensor.data is not None and not narrow:
@@ -222,7 +231,7 @@ def _type_field(kind: str) -> bytes:
     return delimited(2, kind.encode())
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def _frame(
     dtype: DType, shape: Shape, begin: int, end: int, size: int, device: str, halved: bool
 ) -> tuple[bytes, bytes, bytes]:

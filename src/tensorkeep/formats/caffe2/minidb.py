@@ -12,6 +12,7 @@ from ...transfer import Stream
 from ..attempt import single_file
 from ..containers import varint
 from ..containers.crc32c import Bytes
+from ..containers.protobuf import Walker
 
 _LENGTHS = struct.Struct("<ii")
 
@@ -31,20 +32,15 @@ def records(file: File) -> Iterator[tuple[bytes, File, int, int]]:
     """Each key, with the range of the file that its value fills."""
     if not file.size:
         raise damaged(file.place, "the file is empty")
-    window, base, at = b"", 0, 0
+    walker, at = Walker(file), 0
     while at < file.size:
-        if at + _LENGTHS.size > base + len(window):
-            file.require(at, _LENGTHS.size, "a record")
-            window, base = file.read(at, min(1 << 16, file.size - at)), at
-        key_size, size = _LENGTHS.unpack_from(window, at - base)
+        key_size, size = _LENGTHS.unpack(walker.read(at, at := at + _LENGTHS.size))
         if key_size <= 0 or size <= 0:
-            raise damaged(file.place, f"there is no minidb record at byte {at:,}")
-        start = at + _LENGTHS.size + key_size
-        at = start + size
-        if at > file.size:
-            raise file.cut(at, "a record")
-        key = window[start - key_size - base : start - base]
-        yield key if len(key) == key_size else file.read(start - key_size, key_size), file, start, at
+            raise damaged(file.place, f"there is no minidb record at byte {at - _LENGTHS.size:,}")
+        start = at + key_size
+        if start + size > file.size:
+            raise file.cut(start + size, "a record")
+        yield walker.read(at, start), file, start, (at := start + size)
 
 
 def write(place: Place, records: Iterable[tuple[bytes, int, Iterable[Bytes]]]) -> None:

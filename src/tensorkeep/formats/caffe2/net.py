@@ -18,7 +18,7 @@ from ...stores import File
 from ...tensor import NUMPY, Shape, Tensor
 from ...transfer.stored import check_shape
 from ..containers import repeated, varint
-from ..containers.protobuf import BYTES, FIXED32, VARINT, Field, Walker
+from ..containers.protobuf import BYTES, FIXED32, VARINT, Field, Walker, text
 from ..containers.repeated import Span
 from . import schema
 from .schema import protos
@@ -65,8 +65,8 @@ class _Operator:
         self.walker, self.file = walker, walker.file
         rest, arguments = walker.split(field.start, field.stop, {_ARGUMENT})
         self.proto = protos.parse("OperatorDef", rest, self.file.place)
-        self.type = schema.text(self.proto.type)
-        self.outputs = [schema.text(output) for output in self.proto.output]
+        self.type = text(self.proto.type)
+        self.outputs = [text(output) for output in self.proto.output]
         self.arguments = dict(map(self._named, arguments))
 
     def _named(self, argument: Field) -> tuple[bytes, Span]:
@@ -114,8 +114,8 @@ class _Operator:
             return lazy.mapped(repeated.raw(span, _TAGGED_FLOAT, shape, name), dtype, self._floats)
         if dtype.kind in "ib" and layout == (_INTS, VARINT):
             return repeated.Varints(span, dtype, shape, name, tag=_INTS << 3 | VARINT)
-        field = "strings" if dtype == STRING else "floats" if dtype.kind == "f" else "ints"
-        return repeated.parsed(protos, "Argument", field, span, dtype, shape, name)
+        field = _STRINGS if dtype == STRING else _FLOATS if dtype.kind == "f" else _INTS
+        return repeated.tensor(protos, "Argument", field, span, None, dtype, shape, name)
 
     def _floats(self, run: Array) -> Array:
         if (run["tag"] != _FLOATS << 3 | FIXED32).any():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,11 @@ import numpy as np
 from ... import lazy
 from ...dtypes import BYTE, STRING, Array
 from ...errors import UnsupportedError, damaged
-from ...stores import File
 from ...tensor import Origin, Shape, Tensor
-from ...transfer import StoredTensor
 from ...transfer.stored import check_shape
 from ..containers import repeated
-from ..containers.protobuf import Walker, header
-from ..containers.repeated import VARINT, Span, skim
+from ..containers.protobuf import Walker, delimited, header, text
+from ..containers.repeated import Span, skim
 from . import schema
 from .schema import protos
 
@@ -38,7 +36,7 @@ class Chunk(NamedTuple):
 def parse(walker: Walker, start: int, stop: int, name: str) -> tuple[Any, dict[str, Any] | None]:
     """A chunk of a tensor, or a part of other contents with its number and the count of parts."""
     blob, spans = skim(protos, "BlobProto", walker, start, stop, _IN_BLOB)
-    kind = schema.text(blob.type)
+    kind = text(blob.type)
     is_tensor = kind in (schema.TENSOR, "TensorCPU")
     if not kind or None in spans.values() or (is_tensor and _TENSOR not in spans):
         raise damaged(walker.file.place, f"the record {name!r:.80} is not a Caffe2 blob")
@@ -64,18 +62,14 @@ def _chunk(walker: Walker, span: Span, name: str) -> Chunk:
     if code not in schema.TYPES or proto.data_format not in (0, schema.BFLOAT16_FORMAT):
         values = _unreadable(span, count, name, f"data type {code} in format {proto.data_format}")
         return Chunk(begin, values, shape, schema.origin(proto.device))
-    dtype, field, number = schema.TYPES[code]
+    dtype, number = schema.TYPES[code]
     if proto.data_format and dtype == _FLOAT32 and (data := spans.get(schema.RAW_DATA)):
         values = lazy.mapped(repeated.raw(data, np.dtype(np.uint16), count, name), dtype, _widen)
         values.stored_as = ("bfloat16", data.size)
     elif dtype.itemsize <= 2 and (data := spans.get(schema.BYTE_DATA)):
         values = repeated.raw(data, dtype, count, name)
-    elif dtype == STRING or not (data := spans.get(number)):
-        values = repeated.parsed(protos, "TensorValues", field, span, dtype, count, name)
-    elif field in ("floats", "doubles"):
-        values = repeated.raw(data, dtype, count, name)
     else:
-        values = repeated.Varints(data, dtype, count, name)
+        values = repeated.tensor(protos, "TensorValues", number, span, spans.get(number), dtype, count, name)
     return Chunk(begin, values, shape, schema.origin(proto.device))
 
 
@@ -104,41 +98,26 @@ def _quantized(walker: Walker, span: Span, name: str, kind: str) -> tuple[Chunk,
     if kind != schema.INT8 or code not in (2, 6):
         values = _unreadable(span, (span.size,), name, f"quantized type {kind!r}")
         return Chunk(0, values, values.shape, Origin()), {"type": kind}
-    dtype = schema.TYPES[code].dtype
-    if data := spans.get(6):
-        values = repeated.Varints(data, dtype, shape, name)
-    else:
-        values = repeated.parsed(protos, "QTensorValues", "data", span, dtype, shape, name)
+    values = repeated.tensor(protos, "QTensorValues", 6, span, spans.get(6), schema.TYPES[code].dtype, shape, name)
     return Chunk(0, values, shape, Origin()), {"type": kind, "scale": proto.scale, "zero_point": int(proto.bias)}
 
 
-class Lookalikes:
-    """Makes the tensor of a small record that differs from an earlier one only in its name and raw values.
+def without_names(data: bytes) -> tuple[int, bytes, bytes]:
+    """Cut a small record at the two places where it has a name, if it is a tensor's and in the usual order.
 
-    Parsing costs five times as much, and a checkpoint of many tensors has few shapes.
+    Returns where the part between them starts, that part, and what follows. For other records that part is empty.
     """
+    named = 2 + data[1]
+    opening, inner = _opening(len(data) - named), data.rfind(b"\x3a" + data[1:named])
+    if data[0] != 0x0A or named > 129 or inner < named or not opening or not data.startswith(opening, named):
+        return 0, b"", b""
+    start = named + len(opening)
+    return start, data[start:inner], data[inner + named :]
 
-    # From the blob's type to the size of the tensor's values.
-    _HEAD = re.compile(rb"\x12\x06Tensor\x1a%b(?:\x08%b)*\x10.[\x1a\x2a\x4a]%b" % ((VARINT,) * 3), re.DOTALL)
 
-    def __init__(self) -> None:
-        self._known: dict[bytes, tuple[StoredTensor, int, bytes]] = {}
-
-    def learn(self, data: bytes, chunk: Chunk) -> None:
-        head, model = self._HEAD.match(data, 2 + data[1]), chunk.values
-        if not head or type(model) is not StoredTensor or model.size != math.prod(chunk.shape):
-            return
-        inner, rest = b"\x3a" + data[1 : head.start()], data[head.end() + model.nbytes :]
-        field = schema.BYTE_DATA if model.dtype.itemsize <= 2 else schema.TYPES[schema.CODES[model.dtype]].number
-        if head[0].endswith(header(field, model.nbytes)) and rest.startswith(inner):
-            model = StoredTensor(model.dtype, chunk.shape, model.nbytes, model.file, 0, "", origin=chunk.origin)
-            self._known[head[0]] = model, len(data), rest[len(inner) :]
-
-    def tensor(self, data: bytes, file: File, start: int, name: str) -> Tensor | None:
-        head = self._HEAD.match(data, 2 + data[1])
-        if head is None or data[0] != 0x0A or data[1] > 127 or head[0] not in self._known:
-            return None
-        (model, size, tail), (named, at) = self._known[head[0]], head.span()
-        if len(data) != size or data[at + model.nbytes :] != b"\x3a" + data[1:named] + tail:
-            return None
-        return StoredTensor(model.dtype, model.shape, model.nbytes, file, start + at, name, None, 0, model.origin)
+@functools.cache
+def _opening(size: int) -> bytes:
+    """The type, and the start of a TensorProto that fills the rest of `size` bytes."""
+    kind = delimited(2, schema.TENSOR.encode())
+    openings = ((kind + header(_TENSOR, size - length), length) for length in range(len(kind) + 2, len(kind) + 4))
+    return next((opening for opening, length in openings if len(opening) == length), b"")

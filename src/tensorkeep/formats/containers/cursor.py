@@ -8,7 +8,7 @@ from typing import Any
 from ...stores import File
 
 _FIRST_WINDOW = 1 << 14
-_LARGEST_WINDOW = 4 << 20
+_LARGEST_WINDOW = 1 << 18
 
 
 class Cursor:
@@ -30,12 +30,16 @@ class Cursor:
     def load(self, count: int) -> None:
         """Bring the next `count` bytes into the window."""
         if self.at + count > len(self.window):
-            self.require(count)
-            # Reading on and on earns a larger window; a long skip shows that it would be wasted.
-            dense = self.at - len(self.window) < _FIRST_WINDOW
-            self._ahead = min(2 * self._ahead, _LARGEST_WINDOW) if dense else _FIRST_WINDOW
-            self.start, self.at = self.position, 0
-            self.window = self.file.read(self.start, min(max(count, self._ahead), self.file.size - self.start))
+            self.move(self.position, count)
+
+    def move(self, position: int, count: int) -> None:
+        """Go to a position in the file, with a new window of at least `count` bytes."""
+        self.file.require(position, count, self.what)
+        # Reading on and on earns a larger window; a long skip shows that it would be wasted.
+        dense = self.start < position < self.start + len(self.window) + _FIRST_WINDOW
+        self._ahead = min(2 * self._ahead, _LARGEST_WINDOW) if dense else _FIRST_WINDOW
+        self.start, self.at = position, 0
+        self.window = self.file.read(position, min(max(count, self._ahead), self.file.size - position))
 
     def take(self, count: int) -> bytes:
         if self.at + count > len(self.window):

@@ -6,19 +6,25 @@ import functools
 import re
 import threading
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
+
+import msgspec
 
 from ...errors import damaged, need
 from ...stores import File
 from . import varint
 from .crc32c import Bytes
+from .cursor import Cursor
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 #: No implementation reads a larger message.
 MAX_MESSAGE = (1 << 31) - 1
+#: Up to this size the library parses a message sooner than Python can walk over its fields.
+SMALL = 1 << 14
 
+_WIDTHS = {FIXED64: 8, FIXED32: 4}
 _FIELD = re.compile(r"(\d+) (\w+) (\w+)(\*p|\*|\?|)")
-_WINDOW = 1 << 14
 
 
 class Schema:
@@ -84,6 +90,11 @@ class Schema:
             message.oneof_decl.add(name=f"has_{name}")
 
 
+def text(name: bytes) -> str:
+    """Names are declared as bytes, since their writers do not insist on UTF-8."""
+    return name.decode("utf-8", "backslashreplace")
+
+
 def integer(number: int, value: int) -> bytes:
     """A whole varint field."""
     return varint.encode(number << 3) + varint.encode(value)
@@ -99,7 +110,7 @@ def delimited(number: int, payload: bytes) -> bytes:
     return header(number, len(payload)) + payload
 
 
-class Field(NamedTuple):
+class Field(msgspec.Struct, gc=False):
     number: int
     wire: int
     #: The unsigned value of a VARINT; otherwise the size of the payload.
@@ -109,8 +120,8 @@ class Field(NamedTuple):
     stop: int
 
 
-class Walker:
-    """Finds fields in a file through a small window, skipping their payloads. It needs no library.
+class Walker(Cursor):
+    """Finds fields in a file through a window, skipping their payloads. It needs no library.
 
     It is for one thread. What is not a message raises `DamagedCheckpointError`.
 
@@ -119,59 +130,75 @@ class Walker:
     ...     rest, large = walker.split(node.start, node.stop, {4})
     """
 
-    def __init__(self, file: File, window: int = _WINDOW) -> None:
-        self.file, self._size = file, window
-        self._start, self._window = 0, b""
-
-    def _cover(self, start: int, stop: int) -> int:
-        """Move the window over a short range, or over what the file has of it. Returns where it starts there."""
-        if start < self._start or min(stop, self.file.size) > self._start + len(self._window):
-            self._start, self._window = start, self.file.read(start, min(self._size, self.file.size - start))
-        return start - self._start
+    def __init__(self, file: File) -> None:
+        super().__init__(file, "a field")
 
     def read(self, start: int, stop: int) -> bytes:
-        if not 0 <= stop - start <= self._size or stop > self.file.size:
-            return self.file.read(start, stop - start)
-        at = self._cover(start, stop)
-        return self._window[at : at + stop - start]
+        base = self.start
+        if not base <= start <= stop <= base + len(self.window):
+            if not 0 <= stop - start <= SMALL:
+                return self.file.read(start, stop - start)
+            self.move(base := start, stop - start)
+        return self.window[start - base : stop - base]
 
     def varint(self, at: int) -> tuple[int, int]:
         """The varint at a position in the file, and the position after it."""
-        within = self._cover(at, at + varint.MOST)
+        self._cover(at, varint.MOST)
         try:
-            value, end = varint.decode(self._window, within)
+            value, end = varint.decode(self.window, at - self.start)
         except (IndexError, ValueError):
             raise self._malformed(at) from None
-        return value, self._start + end
+        return value, self.start + end
+
+    def _cover(self, at: int, count: int) -> None:
+        """Have the window over a short range, or over what the file has of it."""
+        end = self.start + len(self.window)
+        if at < self.start or (at + count > end and end < self.file.size):
+            self.move(at, 1)
 
     def fields(self, start: int, stop: int) -> Iterator[Field]:
         """The fields of the message in that range, in the order in which they are stored."""
         self.file.require(start, stop - start, "a protobuf message")
-        at = start
+        at, window, base, last = start, b"", 0, -1
         while at < stop:
-            tag, first = self.varint(at)
-            wire = tag & 7
-            if wire == BYTES:
-                value, first = self.varint(first)
-                end = first + value
-            elif wire == VARINT:
-                value, end = self.varint(first)
-            else:
-                value = 8 if wire == FIXED64 else 4
-                end = first + value
-            if end > stop or not 0 < tag >> 3 < 1 << 29 or wire not in (VARINT, FIXED64, BYTES, FIXED32):
+            if at > last:  # the caller may move the walker's window meanwhile, so this one is kept
+                self._cover(at, 2 * varint.MOST)
+                window, base, last = self.window, self.start, self.start + len(self.window) - 2 * varint.MOST
+            try:
+                # The usual tags and sizes are decoded here, since a call costs as much as all the rest.
+                tag, first = window[at - base], at - base + 1
+                if tag > 127:
+                    tag, first = varint.decode(window, first - 1)
+                if (wire := tag & 7) != BYTES:
+                    value, end = (
+                        varint.decode(window, first) if wire == VARINT else (_WIDTHS[wire], first + _WIDTHS[wire])
+                    )
+                else:
+                    if (value := window[first]) < 128:
+                        first += 1
+                    elif window[first + 1] < 128:
+                        value, first = value - 128 | window[first + 1] << 7, first + 2
+                    else:
+                        value, first = varint.decode(window, first)
+                    end = first + value
+            except (LookupError, ValueError):
+                raise self._malformed(at) from None
+            if (end := base + end) > stop or not 8 <= tag < 1 << 32:
                 raise self._malformed(at)
-            yield Field(tag >> 3, wire, value, first, end)
+            yield Field(tag >> 3, wire, value, base + first, end)
             at = end
 
-    def split(self, start: int, stop: int, numbers: Collection[int]) -> tuple[bytes, list[Field]]:
+    def split(
+        self, start: int, stop: int, numbers: Collection[int], most: int | None = None
+    ) -> tuple[bytes, list[Field]]:
         """A message without the fields of these numbers, for `Schema.parse`, and where those fields lie.
 
-        Every field costs a step in Python, so give the library whole any message that is small.
+        Every field costs a step in Python, so give the library whole any message that is small. With `most`, what
+        follows that many fields is kept as it is.
         """
         kept, found = [], []
         run = at = start
-        for field in self.fields(start, stop):
+        for field in islice(self.fields(start, stop), most):
             if field.number in numbers:
                 if run < at:
                     kept.append(self.read(run, at))

@@ -6,7 +6,6 @@ import bisect
 import math
 import threading
 from collections.abc import Collection, Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,15 +16,16 @@ from ...errors import DamagedCheckpointError, damaged, parsing
 from ...lazy import DecodedTensor
 from ...stores import File
 from ...tensor import Shape, Tensor
+from ...transfer import buffers, workers
 from . import varint
-from .protobuf import BYTES, Schema, Walker
+from .protobuf import BYTES, FIXED32, SMALL, Schema, Walker
 
-#: Up to this size the library parses a message sooner than Python can walk over its fields.
-SMALL = 1 << 14
-#: A varint, in a regular expression.
-VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 _MOST_WALKED = 256
 _RUN = 1 << 18
+# Fewer integers than this are converted sooner one by one.
+_FEW = 4096
+#: By the library's numbers for the types of fields.
+_FLOATS = {1: "<f8", 2: "<f4"}
 
 
 class Span(NamedTuple):
@@ -52,22 +52,25 @@ def skim(
     """
     file = walker.file
     spans: dict[int, Span | None] = {}
-    if stop - start > SMALL and not any(islice(walker.fields(start, stop), _MOST_WALKED, None)):
-        rest, found = walker.split(start, stop, bulky)
+    if stop - start > SMALL:
+        data, found = walker.split(start, stop, bulky, _MOST_WALKED)
         for field in found:
             whole = field.wire == BYTES and field.number not in spans
             spans[field.number] = Span(file, field.start, field.stop) if whole else None
-        return schema.parse(name, rest, file.place), spans
-    data = walker.read(start, stop)
+    else:
+        data = walker.read(start, stop)
     message = schema.parse(name, data, file.place)
     for descriptor, pieces in message.ListFields():
-        if descriptor.number in bulky:
-            spans[descriptor.number] = None
-            if len(pieces) == 1:
-                payload = pieces[0]
-                at = start + data.find(payload)  # equal bytes elsewhere would serve as well
-                spans[descriptor.number] = Span(file, at, at + len(payload))
+        if (number := descriptor.number) in bulky:
+            whole = len(pieces) == 1 and number not in spans
+            spans[number] = locate(pieces[0], Span(file, start, stop), walker) if whole else None
     return message, spans
+
+
+def locate(payload: bytes, message: Span, walker: Walker) -> Span:
+    """Where a payload that the library gave lies in its message. Equal bytes elsewhere serve as well."""
+    at = message.start + walker.read(message.start, message.stop).find(payload)
+    return Span(walker.file, at, at + len(payload))
 
 
 def miscounted(file: File, name: str, shape: Shape) -> DamagedCheckpointError:
@@ -81,10 +84,6 @@ def raw(span: Span, dtype: DType, shape: Shape, name: str) -> Tensor:
     return transfer.StoredTensor(dtype, shape, span.size, span.file, span.start, name)
 
 
-def _from_bits(values: Array, dtype: DType) -> Array:
-    return values.astype(bool if dtype.kind == "b" else f"u{dtype.itemsize}", copy=False).view(dtype)
-
-
 class Varints(Tensor):
     """Varints that fill the span, each holding an element's bits. With `tag`, that varint precedes each."""
 
@@ -95,72 +94,88 @@ class Varints(Tensor):
         if not self._stride * self.size <= span.size <= (varint.MOST + self._stride - 1) * self.size:
             raise miscounted(span.file, name, shape)
         self._lock = threading.Lock()
-        #: For each run that has been counted: how many varints come before it, and where it starts.
-        self._marks = [(0, span.start)]
+        #: Where each run that has been counted starts, and how many varints come before it; then the same of the rest.
+        self._offsets, self._counts = [span.start], [0]
 
-    def _runs(self, at: int) -> Iterator[bytes]:
-        while at < self.span.stop:
-            data = self.span.file.read(at, min(_RUN, self.span.stop - at))
-            data = data[: varint.whole(data)]
-            if not data:
-                raise ValueError("its last value is cut off")
-            yield data
-            at += len(data)
-
-    def _seek(self, index: int) -> tuple[int, int]:
-        with self._lock:
-            before, at = self._marks[-1]
-            for data in self._runs(at) if before < index else ():
-                before, at = before + varint.count(data), at + len(data)
-                self._marks.append((before, at))
-                if before >= index:
-                    break
-            return self._marks[bisect.bisect(self._marks, (index, math.inf)) - 1]
+    def runs(self, until: float = math.inf) -> Iterator[memoryview]:
+        """Count and yield the runs that are still to be counted, until that many varints are known."""
+        file, _, stop = self.span
+        with self._lock, buffers.scratch() as buffer, parsing(file.place, f"tensor {self.name!r}"):
+            while self._counts[-1] < until and (at := self._offsets[-1]) < stop:
+                file.read_into(at, run := buffer.data[: min(_RUN, stop - at)])
+                if not (run := run[: varint.whole(run)]):
+                    raise ValueError("its last value is cut off")
+                self._counts.append(self._counts[-1] + varint.count(run))
+                self._offsets.append(at + len(run))
+                yield run
 
     def read_flat(self, start: int, out: Array) -> None:
-        stride = self._stride
+        file, offsets, counts, stride = self.span.file, self._offsets, self._counts, self._stride
         first, last, total = start * stride, (start + len(out)) * stride, self.size * stride
-        with parsing(self.span.file.place, f"tensor {self.name!r}"):
-            index, at = self._seek(first)
-            done = 0
-            for data in self._runs(at):
-                values = varint.decode_array(data, self.dtype)
-                skip = max(0, first - index)
-                wanted = values[skip : last - index]
+        for _ in self.runs(last if last < total else math.inf):
+            pass
+        if not last <= counts[-1] <= total or (offsets[-1] == self.span.stop and counts[-1] < total):
+            raise miscounted(file, self.name, self.shape)
+
+        def decode(run: int) -> None:
+            low, high = max(first, counts[run]), min(last, counts[run + 1])
+            with parsing(file.place, f"tensor {self.name!r}"):
+                values = varint.decode_array(file.read(offsets[run], offsets[run + 1] - offsets[run]), self.dtype)
+                values = values[low - counts[run] : high - counts[run]]
                 if self.tag is not None:
-                    parity = (index + skip) % 2
-                    if (wanted[parity::2] != np.array(self.tag).astype(self.dtype)).any():
+                    if (values[low % 2 :: 2] != np.array(self.tag).astype(self.dtype)).any():
                         raise ValueError("another field lies among its values")
-                    wanted = wanted[1 - parity :: 2]
-                out[done : done + len(wanted)] = wanted
-                index, done = index + len(values), done + len(wanted)
-                if index > total or (index >= last and last < total):
-                    break
-        if done < len(out) or index > total:
-            raise miscounted(self.span.file, self.name, self.shape)
+                    values = values[1 - low % 2 :: 2]
+                out[low // stride - start : high // stride - start] = values
+
+        transfer.run(decode, range(bisect.bisect(counts, first) - 1, bisect.bisect_left(counts, last)), workers.CORES)
 
 
-def parsed(schema: Schema, message: str, field: str, span: Span, dtype: DType, shape: Shape, name: str) -> Tensor:
-    """A field in any encoding, which the library reads from the whole message in `span`.
+def listed(message: Any, number: int, dtype: DType) -> Array:
+    """The values in a field of a parsed message, however many. A field of numbers must be declared as packed.
 
     The numbers of an integer field are the elements' bits. Those of a float field may be complex numbers' halves.
     """
-    if math.prod(shape) > span.size:
-        raise miscounted(span.file, name, shape)
+    field = message.DESCRIPTOR.fields_by_number[number]
+    values = getattr(message, field.name)
+    if dtype == STRING or not values:
+        return np.fromiter(values, dtype, len(values))
+    if field.type == field.TYPE_BYTES:
+        return np.frombuffer(values, dtype)
+    if field.type not in _FLOATS and len(values) < _FEW:
+        numbers = np.array(values[:], np.uint64 if field.type == field.TYPE_UINT64 else np.int64)
+        return numbers.astype(bool if dtype.kind == "b" else f"u{dtype.itemsize}").view(dtype)
+    # Writing the list out again packs it, and keeps every bit of a NaN.
+    data = message.SerializeToString()
+    tag = at = size = 0
+    while tag != number << 3 | BYTES:
+        tag, at = varint.decode(data, at + size)
+        size, at = varint.decode(data, at) if tag & 7 != FIXED32 else (0, at + 4)
+        size *= tag & 7 == BYTES
+    packed = memoryview(data)[at : at + size]
+    if field.type not in _FLOATS:
+        return varint.decode_array(packed, dtype)
+    return np.frombuffer(packed, dtype if dtype.kind == "c" else _FLOATS[field.type]).astype(dtype, copy=False)
+
+
+def tensor(
+    schema: Schema, kind: str, number: int, message: Span, packed: Span | None, dtype: DType, shape: Shape, name: str
+) -> Tensor:
+    """A field in any encoding, which the message `kind` declares. `packed` is its payload, if that is in one piece.
+
+    If not, the library reads it from the whole message.
+    """
+    if packed and dtype != STRING:
+        is_raw = getattr(schema, kind).DESCRIPTOR.fields_by_number[number].type in _FLOATS
+        return raw(packed, dtype, shape, name) if is_raw else Varints(packed, dtype, shape, name)
+    if math.prod(shape) > message.size:
+        raise miscounted(message.file, name, shape)
 
     def decode() -> Array:
-        parent = schema.parse(message, span.read(), span.file.place)
-        stored, declared = getattr(parent, field), parent.DESCRIPTOR.fields_by_name[field]
-        if declared.type == declared.TYPE_BYTES:
-            values = np.fromiter(stored, STRING, len(stored))
-        elif declared.type in (declared.TYPE_FLOAT, declared.TYPE_DOUBLE):
-            values = np.array(stored, np.float32 if declared.type == declared.TYPE_FLOAT else np.float64)
-            values = values.view(dtype) if dtype.kind == "c" and len(values) % 2 == 0 else values.astype(dtype)
-        else:
-            values = np.array(stored, np.uint64 if declared.type == declared.TYPE_UINT64 else np.int64)
-            values = _from_bits(values, dtype)
-        if len(values) != math.prod(shape) or (dtype.kind == "c" and len(stored) % 2):
-            raise miscounted(span.file, name, shape)
+        with parsing(message.file.place, f"tensor {name!r}"):
+            values = listed(schema.parse(kind, message.read(), message.file.place), number, dtype)
+        if len(values) != math.prod(shape):
+            raise miscounted(message.file, name, shape)
         return values
 
     if not math.prod(shape):  # it will never be read

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ...dtypes import Array, DType
 from ...tensor import Shape, Tensor
+from ...transfer import workers
 
 
 class Runs(Tensor):
@@ -19,8 +20,10 @@ class Runs(Tensor):
         self.starts = [0, *itertools.accumulate(run.size for run in runs)]
 
     def read_flat(self, start: int, out: Array) -> None:
-        index = bisect.bisect_right(self.starts, start) - 1
-        while len(out):
-            count = min(len(out), self.starts[index + 1] - start)
-            self.runs[index].read_flat(start - self.starts[index], out[:count])
-            start, out, index = start + count, out[count:], index + 1
+        def read(index: int) -> None:
+            low, high = max(starts[index], start), min(starts[index + 1], start + len(out))
+            self.runs[index].read_flat(low - starts[index], out[low - start : high - start])
+
+        starts = self.starts
+        indices = range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, start + len(out)))
+        workers.run(read, indices, workers.THREADS if len(out) > self.chunk_size else 1)

@@ -12,6 +12,7 @@ from ...errors import UnsupportedError, damaged, need, parsing
 from ...stores import File
 from . import crc32c, varint
 from .crc32c import Bytes
+from .protobuf import Walker
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER = 48
@@ -123,6 +124,24 @@ def _entries(data: bytes) -> list[tuple[bytes, bytes]]:
     return entries
 
 
+def walk(walker: Walker, at: int, stop: int) -> list[tuple[bytes, int, int]]:
+    """The keys of a plain block that is too large to hold, each with the range of its value."""
+    found, key, room = [], b"", _MOST_EXPANSION * (stop - at)
+    end = stop - 4 - 4 * int.from_bytes(walker.file.read(stop - 4, 4), "little")
+    while at < end:
+        shared, at = walker.varint(at)
+        fresh, at = walker.varint(at)
+        size, at = walker.varint(at)
+        room -= shared
+        if shared > len(key) or at + fresh + size > end or room < 0:
+            raise damaged(walker.file.place, "an entry of one of its blocks is malformed")
+        key = key[:shared] + walker.read(at, at := at + fresh)
+        found.append((key, at, at := at + size))
+    if at != end:
+        raise damaged(walker.file.place, "one of its blocks is malformed")
+    return found
+
+
 def _shared(a: bytes, b: bytes) -> int:
     """The length of the common prefix."""
     if len(a) != len(b):
@@ -182,25 +201,27 @@ class TableWriter:
         self._unindexed: Handle | None = None
 
     def add(self, key: bytes, value: Bytes) -> None:
-        self.add_parts(key, len(value), (value,))
-
-    def add_parts(self, key: bytes, size: int, parts: Iterable[Bytes]) -> None:
-        """Add a value of `size` bytes. Unless it is to be compressed, a large one is never held whole."""
-        large = len(key) + size >= 2 * self._block_size
-        if large:
+        if len(key) + len(value) >= 2 * self._block_size:
             self._close_block()
         if self._unindexed:
             self._index_block(key)
         self._key, block = key, self._block
-        block.start_entry(key, size)
-        if large and not self._snappy:
-            self._unindexed = self._emit(chain([block.data], parts, [block.ending()]), PLAIN)
-            self._block = _Block(_RESTART_EVERY)
-            return
-        for part in parts:
-            block.data += part
+        block.start_entry(key, len(value))
+        block.data += value
         if len(block.data) + block.ending_size >= self._block_size:
             self._close_block()
+
+    def add_parts(self, key: bytes, size: int, parts: Iterable[Bytes]) -> None:
+        """Add a value of `size` bytes. Unless it is to be compressed, a large one is never held whole."""
+        if len(key) + size < 2 * self._block_size or self._snappy:
+            self.add(key, b"".join(parts))
+            return
+        self._close_block()
+        if self._unindexed:
+            self._index_block(key)
+        self._key, block = key, _Block(_RESTART_EVERY)
+        block.start_entry(key, size)
+        self._unindexed = self._emit(chain([block.data], parts, [block.ending()]), PLAIN)
 
     def finish(self) -> int:
         """Write the index and the footer. Returns the size of the file."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ...dtypes import BYTE, Array, DType
@@ -22,7 +24,7 @@ def encode(value: int) -> bytes:
     if 0 <= value < 128:
         return _ONE_BYTE[value]
     value &= _BITS
-    out = bytearray()
+    out = []
     while value > 127:
         out.append(value & 127 | 128)
         value >>= 7
@@ -35,6 +37,8 @@ def decode(data: Bytes, at: int = 0) -> tuple[int, int]:
     value = data[at]
     if value < 128:
         return value, at + 1
+    if (byte := data[at + 1]) < 128:
+        return value - 128 | byte << 7, at + 2
     value &= 127
     for count in range(1, MOST):
         byte = data[at + count]
@@ -93,6 +97,7 @@ def _every(pattern: int, period: int, width: int) -> int:
     return int.from_bytes(pattern.to_bytes(period, "little") * (width // period), "little")
 
 
+@functools.cache
 def _steps(width: int) -> list[tuple[int, int]]:
     """Closing the gaps between 7-bit groups pairwise: the mask of each pair's lower half, and the gap above it."""
     return [(_every((1 << 7 * gap) - 1, 2 * gap, width), gap) for gap in (1, 2, 4) if gap < width]
@@ -114,12 +119,11 @@ def _decode_narrow(run: Array) -> Array:
 def _decode_run(run: Array, itemsize: int) -> Array:
     padded = np.concatenate([np.zeros(1, BYTE), run, np.zeros(MOST, BYTE)])
     starts = np.flatnonzero(padded[: len(run)] < 128)
-    width = 8
     # Take a whole word at each start, and clear what lies past the first byte without a high bit.
-    words = np.ndarray(len(run), f"<u{width}", padded, 1, (1,)).take(starts)
-    ends = ~words & _every(128, 1, width)
-    words &= (ends ^ (ends - 1)) & _every(127, 1, width)
-    for lower, gap in _steps(width):
+    words = np.ndarray(len(run), "<u8", padded, 1, (1,)).take(starts)
+    ends = ~words & _every(128, 1, 8)
+    words &= (ends ^ (ends - 1)) & _every(127, 1, 8)
+    for lower, gap in _steps(8):
         low = words & lower
         words ^= low
         words >>= gap

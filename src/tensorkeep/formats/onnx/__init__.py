@@ -8,10 +8,10 @@ from typing import Any
 from ...checkpoint import Checkpoint
 from ...errors import damaged
 from ..containers import varint
-from ..containers.protobuf import BYTES, Walker
+from ..containers.protobuf import BYTES, Walker, text
 from ..source import Source
 from .graph import Collector
-from .schema import protos, text
+from .schema import protos
 
 _GRAPH, _TRAINING, _FUNCTION = 7, 20, 25
 

@@ -11,9 +11,9 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...tensor import Tensor, from_array
 from ..containers import repeated
-from ..containers.protobuf import BYTES, Field, Walker
+from ..containers.protobuf import BYTES, SMALL, Field, Walker, text
 from ..source import Source
-from .schema import protos, text
+from .schema import protos
 from .tensors import Reader
 
 #: Of graphs within graphs. protobuf's own parsers give up sooner.
@@ -41,9 +41,6 @@ class Collector:
             free = f"{name}~{self._uses[name] + 1}"
         self.tensors[free] = tensor
 
-    def _tensor(self, field: Field, name: str | None = None) -> tuple[str, Tensor]:
-        return self._reader.read(field.start, field.stop, name)
-
     def _split(self, message: str, field: Field, numbers: Collection[int]) -> tuple[Any, list[Field]]:
         rest, parts = self.walker.split(field.start, field.stop, numbers)
         return protos.parse(message, rest, self.source), [part for part in parts if part.wire == BYTES]
@@ -62,7 +59,7 @@ class Collector:
             if field.wire != BYTES:
                 continue
             if field.number == _INITIALIZER:
-                name, tensor = self._tensor(field)
+                name, tensor = self._reader.initializer(field.start, field.stop)
                 self._add(prefix + name, tensor)
             elif field.number == _SPARSE_INITIALIZER:
                 self._sparse(field, prefix, None)
@@ -84,7 +81,7 @@ class Collector:
 
     def _may_hold_tensors(self, field: Field) -> bool:
         """Most nodes hold none, which the library tells sooner than a walk would."""
-        if field.value > repeated.SMALL:
+        if field.value > SMALL:
             return True
         node = protos.parse("NodeProto", self.walker.read(field.start, field.stop), self.source)
         present = (declared.number for attribute in node.attribute for declared, _ in attribute.ListFields())
@@ -115,7 +112,7 @@ class Collector:
             elif field.number in (_SPARSE, _SPARSES):
                 self._sparse(field, "", own)
             else:
-                self._add(*self._tensor(field, own))
+                self._add(*self._reader.read(field.start, field.stop, own))
 
     def _literal(self, attribute: Field, kind: str, name: str) -> None:
         """A constant that is given as a number, a string or a list of them."""
@@ -126,7 +123,7 @@ class Collector:
     def _sparse(self, field: Field, prefix: str, name: str | None) -> None:
         """As it is stored, since the dense form can be any size."""
         sparse, parts = self._split("SparseTensorProto", field, {1, 2})
-        found = {part.number: self._tensor(part) for part in parts}
+        found = {part.number: self._reader.read(part.start, part.stop) for part in parts}
         name = prefix + found[1][0] if name is None else name
         for number, (_, tensor) in found.items():
             self._add(f"{name}/{'values' if number == 1 else 'indices'}", tensor)

@@ -24,8 +24,8 @@ protos = Schema(
     TensorProto="""1 dims int64*, 2 data_type int32, 3 segment bytes, 4 floats bytes*, 5 int32s bytes*,
         6 strings bytes*, 7 int64s bytes*, 8 name bytes, 9 raw_data bytes*, 10 doubles bytes*, 11 uint64s bytes*,
         13 external_data Entry*, 14 data_location int32""",
-    TensorValues="""4 floats float*, 5 int32s int32*, 6 strings bytes*, 7 int64s int64*, 10 doubles double*,
-        11 uint64s uint64*""",
+    TensorValues="""4 floats float*p, 5 int32s int32*p, 6 strings bytes*, 7 int64s int64*p, 10 doubles double*p,
+        11 uint64s uint64*p""",
 )
 
 RAW_DATA = 9
@@ -70,7 +70,3 @@ TYPES = {
     27: Type("float6_e2m3fn", bits=6),
     28: Type("float6_e3m2fn", bits=6),
 }
-
-
-def text(name: bytes) -> str:
-    return name.decode(errors="backslashreplace")

@@ -15,80 +15,69 @@ from ...dtypes import BYTE, STRING, Array, DType
 from ...errors import UnsupportedError, damaged
 from ...stores import File
 from ...tensor import Shape, Tensor
-from ...transfer import StoredTensor
 from ...transfer.stored import check_shape
 from ..containers import repeated
-from ..containers.protobuf import Walker, header
+from ..containers.lookalikes import Lookalikes
+from ..containers.protobuf import SMALL, Walker, text
 from ..containers.repeated import Span
-from .schema import FIELDS, RAW_DATA, TYPES, protos, text
+from .schema import FIELDS, RAW_DATA, TYPES, protos
 
 _BULKY = frozenset({RAW_DATA, *FIELDS.values()})
 _EXTERNAL = 1
+# The usual start of a tensor: its dims and its type, and then the size of a short name.
+_HEAD = re.compile(rb"(?:\x08[\x80-\xff]*+.)*+\x10[\x00-\x7f]\x42(?=[\x00-\x7f])", re.DOTALL)
 
 
 class Reader:
-    # The usual start of a tensor: its dims, its type, and the size of a short name.
-    _HEAD = re.compile(rb"((?:\x08%b)*\x10[\x00-\x7f])\x42([\x00-\x7f])" % repeated.VARINT)
-
     def __init__(self, walker: Walker, open_member: Callable[[str], File]) -> None:
         self.walker, self.open_member = walker, functools.cache(open_member)
-        self._known: dict[bytes, tuple[StoredTensor, bytes]] = {}
+        self._lookalikes = Lookalikes()
 
-    def read(self, start: int, stop: int, name: str | None = None) -> tuple[str, Tensor]:
-        """The tensor, with its own name unless it is given another.
-
-        One that differs from an earlier one only in its name and raw values is not parsed, which costs much more.
-        """
-        data = self.walker.read(start, stop) if stop - start <= repeated.SMALL else b""
-        if not (head := self._HEAD.match(data)):
-            return _parse(self.walker, start, stop, self.open_member, name)
-        named = head.end() + head[2][0]
-        if known := self._known.get(head[1]):
-            model, opening = known
-            if data[named : len(data) - model.nbytes] == opening and len(data) > model.nbytes:
-                name = text(data[head.end() : named]) if name is None else name
-                return name, StoredTensor(model.dtype, model.shape, model.nbytes, model.file, stop - model.nbytes, name)
-        name, tensor = _parse(self.walker, start, stop, self.open_member, name)
-        opening = header(RAW_DATA, tensor.nbytes)
-        is_usual = data.startswith(opening, named) and named + len(opening) + tensor.nbytes == len(data)
-        if is_usual and type(tensor) is StoredTensor:
-            self._known[head[1]] = tensor, opening
+    def initializer(self, start: int, stop: int) -> tuple[str, Tensor]:
+        """As `read`, for the tensors of which there may be very many."""
+        data = self.walker.read(start, stop) if stop - start <= SMALL else b""
+        if not (head := _HEAD.match(data)):
+            return self.read(start, stop)
+        at = len(context := head[0]) + 1
+        end = at + data[at - 1]
+        name, body = text(data[at:end]), data[end:]
+        if (tensor := self._lookalikes.find(body, self.walker.file, start + end, name, context)) is None:
+            name, tensor = self.read(start, stop)
+            if getattr(tensor, "file", None) is self.walker.file:
+                self._lookalikes.learn(body, start + end, tensor, context)
         return name, tensor
 
-
-def _parse(
-    walker: Walker, start: int, stop: int, open_member: Callable[[str], File], name: str | None
-) -> tuple[str, Tensor]:
-    file = walker.file
-    proto, spans = repeated.skim(protos, "TensorProto", walker, start, stop, _BULKY)
-    name = text(proto.name) if name is None else name
-    if proto.data_type not in TYPES or proto.HasField("segment"):
-        what = "is one segment of a larger one" if proto.data_type in TYPES else f"has data type {proto.data_type}"
-        raise UnsupportedError(
-            f"{file.place}: tensor {name!r} {what}, which is not read here. "
-            "If the file is not damaged, upgrade tensorkeep."
-        )
-    spelling, field, bits = TYPES[proto.data_type]
-    dtype = dtypes.parse(spelling)
-    shape = check_shape(file.place, name, dtype, proto.dims)
-    is_external = proto.data_location == _EXTERNAL
-    is_raw = (is_external or RAW_DATA in spans) and dtype != STRING
-    # What is stored: for narrow types, bytes that hold several elements, though only raw ones for 6 bits.
-    packed = bits if is_raw or bits != 6 else 0
-    unit, units = (BYTE, (-(-math.prod(shape) * packed // 8),)) if packed else (dtype, shape)
-    data = spans.get(RAW_DATA if is_raw else FIELDS[field])
-    if is_raw:
-        data = _external(proto, math.prod(units) * unit.itemsize, name, file, open_member) if is_external else data
-        if data is None:
-            raise repeated.miscounted(file, name, shape)
-        stored = repeated.raw(data, unit, units, name)
-    elif data is None or dtype == STRING:
-        stored = repeated.parsed(protos, "TensorValues", field, Span(file, start, stop), unit, units, name)
-    elif field in ("floats", "doubles"):
-        stored = repeated.raw(data, unit, units, name)
-    else:
-        stored = repeated.Varints(data, unit, units, name)
-    return name, _unpacked(stored, dtype, shape, packed) if packed else stored
+    def read(self, start: int, stop: int, name: str | None = None) -> tuple[str, Tensor]:
+        """The tensor, with its own name unless it is given another."""
+        file = self.walker.file
+        proto, spans = repeated.skim(protos, "TensorProto", self.walker, start, stop, _BULKY)
+        name = text(proto.name) if name is None else name
+        if proto.data_type not in TYPES or proto.HasField("segment"):
+            what = "is one segment of a larger one" if proto.data_type in TYPES else f"has data type {proto.data_type}"
+            raise UnsupportedError(
+                f"{file.place}: tensor {name!r} {what}, which is not read here. "
+                "If the file is not damaged, upgrade tensorkeep."
+            )
+        spelling, field, bits = TYPES[proto.data_type]
+        dtype = dtypes.parse(spelling)
+        shape = check_shape(file.place, name, dtype, proto.dims)
+        is_external = proto.data_location == _EXTERNAL
+        is_raw = (is_external or RAW_DATA in spans) and dtype != STRING
+        # What is stored: for narrow types, bytes that hold several elements, though only raw ones for 6 bits.
+        packed = bits if is_raw or bits != 6 else 0
+        unit, units = (BYTE, (-(-math.prod(shape) * packed // 8),)) if packed else (dtype, shape)
+        data = spans.get(RAW_DATA if is_raw else FIELDS[field])
+        if is_raw:
+            if is_external:
+                data = _external(proto, math.prod(units) * unit.itemsize, name, file, self.open_member)
+            if data is None:
+                raise repeated.miscounted(file, name, shape)
+            stored = repeated.raw(data, unit, units, name)
+        else:
+            stored = repeated.tensor(
+                protos, "TensorValues", FIELDS[field], Span(file, start, stop), data, unit, units, name
+            )
+        return name, _unpacked(stored, dtype, shape, packed) if packed else stored
 
 
 def _external(proto: Any, nbytes: int, name: str, model: File, open_member: Callable[[str], File]) -> Span:

@@ -8,11 +8,12 @@ from ...checkpoint import Checkpoint
 from ...errors import damaged
 from ...stores import Place
 from ...tensor import Shape, Tensor
-from ...transfer import StoredTensor, Stream
+from ...transfer import Stream
 from ...transfer.stored import check_shape
 from ..attempt import single_file
 from ..containers import protobuf, varint
-from ..containers.protobuf import Walker
+from ..containers.lookalikes import Lookalikes
+from ..containers.protobuf import SMALL, Walker
 from ..fitting import byte_strings
 from ..source import Source
 from . import protos, strings, writable
@@ -36,20 +37,17 @@ def read(source: Source) -> Checkpoint:
         raise damaged(source, f"it does not start with {_MAGIC!r}")
     file, walker = source.file, Walker(source.file)
     tensors: dict[str, Tensor] = {}
-    # By the size of a message: what preceded the content in the last such one, and its tensor.
-    alike: dict[int, tuple[bytes, Tensor]] = {}
+    lookalikes = Lookalikes()
     length, at = walker.varint(len(_MAGIC))
     while length:
-        name = protos.text(walker.read(at, at + length))
+        name = protobuf.text(walker.read(at, at + length))
         size, start = walker.varint(at + length)
-        file.require(start, size, f"tensor {name!r}")
-        head, like = alike.get(size, (b"", None))
-        if like is not None and walker.read(start, start + len(head)) == head:
-            tensor: Tensor = StoredTensor(like.dtype, like.shape, like.nbytes, file, start + len(head), name)
-        else:
+        if start + size > file.size:
+            raise file.cut(start + size, f"tensor {name!r}")
+        body = walker.read(start, start + size) if size <= SMALL else b""
+        if (tensor := lookalikes.find(body, file, start, name)) is None:
             tensor = _read_tensor(walker, start, start + size, name)
-            if type(tensor) is StoredTensor and tensor.offset + tensor.nbytes == start + size:
-                alike[size] = walker.read(start, tensor.offset), tensor
+            lookalikes.learn(body, start, tensor)
         tensors.setdefault(name, tensor)  # as the format's own parser does with a repeated name
         length, at = walker.varint(start + size)
     if file.size - at >= len(_END) or any(walker.read(at, file.size)):
@@ -78,8 +76,8 @@ def _head(type: int, shape: Shape, size: int) -> bytes:
 
 def write(checkpoint: Checkpoint, place: Place) -> None:
     records = []
-    for name, key, type, tensor in writable.entries(checkpoint, place, "fcp-v1", _TYPES):
-        content = None
+    for entry in writable.entries(checkpoint, place, "fcp-v1", _TYPES):
+        name, key, type, tensor, content = entry.name, entry.key, entry.type, entry.tensor, None
         if type is protos.STRING:
             items = byte_strings(tensor.read(), place, name)
             content = b"".join([varint.encode_array(strings.lengths_of(items)), *items])

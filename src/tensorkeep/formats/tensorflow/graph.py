@@ -18,7 +18,9 @@ from ...lazy import ComputedTensor, DecodedTensor
 from ...stores import File
 from ...tensor import Shape, Tensor
 from ..containers import varint
-from ..containers.protobuf import BYTES, Field, Walker
+from ..containers.lookalikes import Lookalikes
+from ..containers.protobuf import BYTES, SMALL, Field, Walker, text
+from ..containers.repeated import Span, locate
 from ..source import Source
 from . import protos, strings
 from .protos import PROTOS
@@ -43,10 +45,18 @@ def recognise(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    file, walker = source.file, Walker(source.file)
+    file, walker, lookalikes = source.file, Walker(source.file), Lookalikes()
     tensors, quantized, opaque, filled = {}, {}, [], 0
     for node in walker.fields(0, file.size):
-        if node.number != 1 or node.wire != BYTES or not (found := _constant(walker, node)):
+        if node.number != 1 or node.wire != BYTES:
+            continue
+        data = walker.read(node.start, node.stop) if 2 < node.value <= SMALL else b"\0\0"
+        named = 2 + data[1]
+        name, body = text(data[2:named]), data[named:] if data[0] == 0x0A and data[1] < 128 else b""
+        if name not in tensors and (tensor := lookalikes.find(body, file, node.start + named, name)) is not None:
+            tensors[name] = tensor
+            continue
+        if not (found := _constant(walker, node)):
             continue
         name, value, content, parsed = found
         if name in tensors:
@@ -57,7 +67,7 @@ def read(source: Source) -> Checkpoint:
         type = protos.type_of(value.dtype, source, name)
         shape = protos.parse_shape(value.shape, type.dtype, source, name)
         if content is not None:
-            tensors[name] = from_content(file, content.start, content.value, type, shape, name)
+            tensors[name] = from_content(file, content.start, content.size, type, shape, name)
         else:
             if (count := math.prod(shape)) > node.value:
                 filled += count * type.dtype.itemsize
@@ -69,10 +79,12 @@ def read(source: Source) -> Checkpoint:
             tensors[name] = _from_message(parsed, node.value, type, shape, source, name)
         if type.name[0] == "q":
             quantized[name] = type.name
+        else:
+            lookalikes.learn(body, node.start + named, tensors[name])
     return Checkpoint(tensors, protos.metadata(source, quantized, opaque))
 
 
-def _constant(walker: Walker, node: Field) -> tuple[str, Any, Field | None, Callable[[], Any]] | None:
+def _constant(walker: Walker, node: Field) -> tuple[str, Any, Span | None, Callable[[], Any]] | None:
     """A constant's name, a TensorProto with its dtype and shape, where its raw bytes lie, and a way to all of it."""
     file = walker.file
     if node.value <= _SMALL:
@@ -81,12 +93,13 @@ def _constant(walker: Walker, node: Field) -> tuple[str, Any, Field | None, Call
             return None
         # A constant without a value gives an empty message, whose dtype is refused.
         value = next((attr.value.tensor for attr in parsed.attr if attr.key == b"value"), None) or PROTOS.Tensor()
-        return protos.text(parsed.name), value, None, lambda: value
+        content = locate(value.content, Span(file, node.start, node.stop), walker) if value.content else None
+        return text(parsed.name), value, content, lambda: value
     rest, attrs = walker.split(node.start, node.stop, {5})
     parsed = PROTOS.parse("Node", rest, file.place)
     if parsed.op != b"Const":
         return None
-    name = protos.text(parsed.name)
+    name = text(parsed.name)
     for attr in attrs:
         rest, values = walker.split(attr.start, attr.stop, {2})
         if values and PROTOS.parse("Attr", rest, file.place).key == b"value":
@@ -95,7 +108,7 @@ def _constant(walker: Walker, node: Field) -> tuple[str, Any, Field | None, Call
     raise damaged(file.place, f"the constant {name!r} has no value")
 
 
-def _outline(walker: Walker, tensor: Field) -> tuple[Any, Field | None]:
+def _outline(walker: Walker, tensor: Field) -> tuple[Any, Span | None]:
     outline = PROTOS.Tensor()
     content = None
     for field in walker.fields(tensor.start, tensor.stop):
@@ -104,7 +117,7 @@ def _outline(walker: Walker, tensor: Field) -> tuple[Any, Field | None]:
         elif field.number == 2:
             outline.shape = walker.read(field.start, field.stop)
         elif field.number == 4 and field.wire == BYTES and field.value:
-            content = field
+            content = Span(walker.file, field.start, field.stop)
         elif field.number > 4 and outline.dtype and outline.shape:
             break  # a list, which may have a field for each value
     return outline, content

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,10 +14,9 @@ from ...dtypes import Array, DType
 from ...errors import CheckpointWarning, UnsupportedError, damaged, some
 from ...tensor import Shape
 from ...transfer.stored import check_shape
-from ..containers import protobuf, varint
+from ..containers import protobuf, repeated
 
-# Names are declared as bytes, since TensorFlow does not insist on UTF-8. So are the shapes and slices of a
-# checkpoint's entries, because most repeat, and each distinct one is then parsed once.
+# Shapes and slices are declared as bytes, because most repeat, and each distinct one is then parsed once.
 PROTOS = protobuf.Schema(
     "tf",
     Shape="2 dim Dim*, 3 unknown_rank bool",
@@ -34,6 +34,7 @@ PROTOS = protobuf.Schema(
     BundleHeader="1 num_shards int32, 2 endianness int32, 3 version Version",
     BundleEntry="""1 dtype int32, 2 shape bytes, 3 shard int32, 4 offset int64, 5 size int64, 6 crc fixed32,
         7 slices bytes*""",
+    BundleEntries="1 entry BundleEntry*",
     Node="1 name bytes, 2 op bytes, 5 attr Attr*",
     Attr="1 key bytes, 2 value AttrValue",
     AttrValue="8 tensor Tensor",
@@ -94,10 +95,6 @@ def type_of(id: int, where: object, name: str) -> Type:
     return BY_ID[id]
 
 
-def text(name: bytes) -> str:
-    return name.decode(errors="backslashreplace")
-
-
 def parse_shape(data: bytes, dtype: DType, where: object, name: str) -> Shape:
     shape = PROTOS.parse("Shape", data, where)
     if shape.unknown_rank:
@@ -106,7 +103,12 @@ def parse_shape(data: bytes, dtype: DType, where: object, name: str) -> Shape:
 
 
 def encode_shape(shape: Shape) -> bytes:
-    return b"".join([protobuf.delimited(2, protobuf.integer(1, size) if size else b"") for size in shape])
+    return b"".join(map(_dim, shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _dim(size: int) -> bytes:
+    return protobuf.delimited(2, protobuf.integer(1, size) if size else b"")
 
 
 def check_version(version: Any, where: object) -> None:
@@ -117,25 +119,9 @@ def check_version(version: Any, where: object) -> None:
 def listed_values(tensor: Any, type: Type) -> Array:
     """The values that a parsed TensorProto lists, however many they are."""
     dtype = type.dtype
-    values = getattr(tensor, tensor.DESCRIPTOR.fields_by_number[type.field].name)
-    if type is STRING:
-        return np.fromiter(values, object, len(values))
-    if not len(values):
-        return np.empty(0, dtype)
-    if not type.is_raw and len(values) < 4096:
-        numbers = np.array(values, np.uint64 if type.name == "uint64" else np.int64)
-        return numbers.astype(np.uint16).view(dtype) if type.field == 13 else numbers.astype(dtype)
-    # Writing the list out again packs it, and keeps every bit of a NaN.
-    data = tensor.SerializeToString()
-    tag = at = size = 0
-    while tag >> 3 != type.field:
-        tag, at = varint.decode(data, at + size)
-        size, at = varint.decode(data, at)
-        size *= tag & 7 == protobuf.BYTES
-    packed = memoryview(data)[at : at + size]
-    if type.is_raw:
-        return np.frombuffer(packed, dtype)
-    return varint.decode_array(packed, np.dtype(np.int8) if dtype.itemsize == 1 else dtype).astype(dtype, copy=False)
+    if type.field == 7 and dtype.kind not in "iu":  # narrower than a byte, and listed by value
+        return repeated.listed(tensor, 7, np.dtype(np.int8)).astype(dtype)
+    return repeated.listed(tensor, type.field, dtype)
 
 
 def metadata(where: object, quantized: dict[str, str], opaque: Sequence[str] = ()) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
-from typing import NamedTuple
+
+import msgspec
 
 from ... import dtypes
 from ...checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from .. import fitting
 from . import protos
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, gc=False):
     name: str
     key: bytes
     type: protos.Type

@@ -16,12 +16,10 @@ from ....transfer import buffers
 from .. import crc32c
 from ..protobuf import Walker
 from ..repeated import Span
-from ..table import PLAIN, TRAILER, Handle, Table
+from ..table import PLAIN, TRAILER, Handle, Table, walk
 from .log import Entry
 
 _STEP = 1 << 20
-# Keys that share their neighbours' bytes add up to at most 16 times a block, with the usual restarts.
-_MOST_EXPANSION = 256
 
 
 class _Compressed(File):
@@ -75,19 +73,8 @@ def entries(file: File) -> Iterator[Entry]:
             yield from _block_entries(Walker(contents), 0, contents.size)
 
 
-def _block_entries(walker: Walker, at: int, stop: int) -> list[Entry]:
-    found, key, room = [], b"", _MOST_EXPANSION * (stop - at)
-    end = stop - 4 - 4 * int.from_bytes(walker.file.read(stop - 4, 4), "little")
-    while at < end:
-        shared, at = walker.varint(at)
-        fresh, at = walker.varint(at)
-        size, at = walker.varint(at)
-        room -= shared
-        if shared > len(key) or shared + fresh < 8 or at + fresh + size > end or room < 0:
+def _block_entries(walker: Walker, at: int, stop: int) -> Iterator[Entry]:
+    for key, start, end in walk(walker, at, stop):
+        if len(key) < 8:
             raise damaged(walker.file.place, "an entry of one of its blocks is malformed")
-        key = key[:shared] + walker.read(at, at := at + fresh)
-        value = Span(walker.file, at, at := at + size)
-        found.append(Entry(key[:-8], int.from_bytes(key[-7:], "little"), value if key[-8] else None))
-    if at != end:
-        raise damaged(walker.file.place, "one of its blocks is malformed")
-    return found
+        yield Entry(key[:-8], int.from_bytes(key[-7:], "little"), Span(walker.file, start, end) if key[-8] else None)

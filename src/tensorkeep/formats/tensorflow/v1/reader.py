@@ -73,7 +73,7 @@ class _Shard:
         protos.check_version(saved.meta.versions, self.where)
         layouts: dict[tuple[Any, ...], tuple[protos.Type, DType, Shape, list[slices.Slice]]] = {}
         for meta in saved.meta.tensor:
-            name = protos.text(raw_name := meta.name)
+            name = protobuf.text(raw_name := meta.name)
             if (layout := layouts.get(alike := (meta.dtype, meta.shape, *meta.slices))) is None:
                 type = protos.type_of(meta.dtype, self.where, name)
                 shape = protos.parse_shape(meta.shape, type.dtype, self.where, name)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import bisect
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
 from .... import transfer
 from ....dtypes import Array
-from ....errors import DamagedCheckpointError, damaged, parsing
-from ....stores import File
+from ....errors import DamagedCheckpointError, damaged
 from ....tensor import Tensor
-from ....transfer import buffers
-from ...containers import crc32c, protobuf, varint
-from ...containers.table import PLAIN, TRAILER, Handle, Table
+from ...containers import crc32c, protobuf, repeated
+from ...containers.table import PLAIN, TRAILER, Handle, Table, walk
 from .. import protos
 
-_RUN = 1 << 18
+_LONGEST_ENDING = 1 << 18
 
 
 class Slice(Tensor):
@@ -52,21 +49,13 @@ class Slice(Tensor):
         file, (at, size) = self.table.file, self.block
         tail = file.read(at + size - 4, 4 + TRAILER.size)
         kind, stored = TRAILER.unpack(tail[4:])
-        end = at + size - 4 - 4 * int.from_bytes(tail[:4], "little")
-        if kind != PLAIN or not at < end or at + size - end > _RUN:
+        if kind != PLAIN or 4 * int.from_bytes(tail[:4], "little") > _LONGEST_ENDING:
             return None
-        walker, key, start = protobuf.Walker(file), b"", at
-        while at < end:
-            shared, at = walker.varint(at)
-            fresh, at = walker.varint(at)
-            length, start = walker.varint(at)
-            if shared + fresh > _RUN:
-                return None
-            key = key[:shared] + walker.read(start, start + fresh)
-            start += fresh
-            at = start + length
-        if key != self.key or at != end:
+        walker = protobuf.Walker(file)
+        entries = walk(walker, at, at + size)
+        if not entries or entries[-1][0] != self.key:
             return None
+        _, start, end = entries[-1]
         for number in (2, 3, self.type.field):  # the slice, its TensorProto, its list
             field = next((field for field in walker.fields(start, end) if field.number == number), None)
             if field is None or field.wire != protobuf.BYTES or field.stop != end:
@@ -80,44 +69,16 @@ class Slice(Tensor):
 
     def _stream(self, start: int, end: int, before: int, after: int) -> Tensor:
         file = self.table.file
-        if not self.type.is_raw:
-            return _Varints(self, file, start, end, before, after)
+        if not self.type.is_raw:  # one pass checks the list and counts its runs, of which any can then be decoded
+            listed, crc = repeated.Varints(repeated.Span(file, start, end), self.dtype, self.shape, self.name), before
+            for run in listed.runs():
+                crc = crc32c.update(run, crc)
+            if crc != after:
+                raise damaged(file.place, f"tensor {self.name!r} fails its checksum")
+            return listed
 
         def update(data: memoryview, value: int) -> int:  # for `Checked`, whose sums start from zero
             return crc32c.update(data, value ^ before) ^ before
 
         raw = transfer.stored_tensor(file, start, self.dtype, self.shape, self.name)
         return transfer.Checked(raw, update, after ^ before, file.place, self.name)
-
-
-class _Varints(Tensor):
-    """One pass checks the list and notes how many values precede each run of it. Then any run can be decoded."""
-
-    def __init__(self, slice: Slice, file: File, start: int, end: int, crc: int, expected: int) -> None:
-        super().__init__(slice.dtype, slice.shape)
-        self.file, self.what = file, f"tensor {slice.name!r}"
-        self.offsets, self.counts = [start], [0]
-        with buffers.scratch() as buffer, parsing(file.place, self.what):
-            while (at := self.offsets[-1]) < end:
-                data = buffer.data[: min(8 * _RUN, end - at)]
-                file.read_into(at, data)
-                while data and (len(data) >= _RUN or self.offsets[-1] + len(data) == end):
-                    run = data[: varint.whole(data[:_RUN]) or _RUN]
-                    crc, data = crc32c.update(run, crc), data[len(run) :]
-                    self.offsets.append(self.offsets[-1] + len(run))
-                    self.counts.append(self.counts[-1] + varint.count(run))
-        if crc != expected:
-            raise damaged(file.place, f"{self.what} fails its checksum")
-        if self.counts[-1] != self.size:
-            raise damaged(file.place, f"{self.what} has {self.counts[-1]:,} values, not {self.size:,}")
-
-    def read_flat(self, start: int, out: Array) -> None:
-        def decode(run: int) -> None:
-            data = self.file.read(self.offsets[run], self.offsets[run + 1] - self.offsets[run])
-            first = self.counts[run] - start
-            with parsing(self.file.place, self.what):
-                values = varint.decode_array(data, self.dtype)[max(0, -first) : len(out) - first]
-                out[max(0, first) : self.counts[run + 1] - start] = values
-
-        runs = range(bisect.bisect_right(self.counts, start) - 1, bisect.bisect_left(self.counts, start + len(out)))
-        transfer.run(decode, runs, transfer.workers.CORES)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ....errors import NotFoundError, UnknownFormatError, damaged
 from ....lazy import Piece
 from ....stores import File
 from ....tensor import Shape, Tensor, raw_bytes
-from ...containers import crc32c
+from ...containers import crc32c, protobuf
 from ...containers.table import Table
 from ...source import Source
 from .. import paths, protos, slices, strings
@@ -25,11 +26,13 @@ from ..recent import Recent
 _SMALL = 1 << 15
 _PAGE = 1 << 20
 _MOST_SHARDS = 99_999
+#: A type, its dtype, a shape and their size in bytes.
+_Layout: TypeAlias = tuple[protos.Type, DType, Shape, int]
 
 
-def read_header(index: Table) -> Any:
-    where = index.file.place
-    key, value = next(index.items(), (None, b""))
+def read_header(items: Iterator[tuple[bytes, bytes]], where: object) -> Any:
+    """Take the first of an index's items."""
+    key, value = next(items, (None, b""))
     header = PROTOS.parse("BundleHeader", value, where)
     if key != b"" or not 0 < header.num_shards <= _MOST_SHARDS:
         raise damaged(where, "it is not the index of a TensorFlow bundle, having no header")
@@ -48,26 +51,30 @@ def read(source: Source) -> Checkpoint:
 class _Bundle:
     def __init__(self, index: Source) -> None:
         self.index, self.table = index, Table(index.file)
-        header = read_header(self.table)
+        header = read_header(items := self.table.items(), index)
         self.shards, self.order = header.num_shards, ">" if header.endianness else "<"
-        self.entries = {key: PROTOS.parse("BundleEntry", value, index) for key, value in self.table.items() if key}
+        values = dict(items)
+        values.pop(b"", None)
+        listed = b"".join([protobuf.header(1, len(value)) + value for value in values.values()])
+        self.entries = dict(zip(values, PROTOS.parse("BundleEntries", listed, index).entry))
         self.files: dict[int, File] = {}
         self.pages = Recent(_read_page)
-        self.layouts: dict[tuple[int, bytes], tuple[protos.Type, DType, Shape, int]] = {}
+        self.layouts: dict[tuple[int, bytes], _Layout] = {}
         index.closers.append(self.pages.clear)
 
     def checkpoint(self) -> Checkpoint:
-        transfer.run(self.open_shard, sorted({entry.shard for entry in self.entries.values() if not entry.slices}))
+        if self.shards > 1:  # at once, since each may be a round trip
+            transfer.run(self.open_shard, sorted({entry.shard for entry in self.entries.values() if not entry.slices}))
         tensors, quantized, opaque = {}, {}, []
         for key, entry in self.entries.items():
             if not key[0]:  # a slice, which is found through its tensor
                 continue
-            name = protos.text(key)
-            if entry.dtype in protos.OPAQUE_IDS:
+            name, kind = protobuf.text(key), (entry.dtype, entry.shape)
+            if kind[0] in protos.OPAQUE_IDS:
                 opaque.append(name)
                 continue
-            layout = self.layout(entry, name)
-            tensors[name] = self.sliced(key, entry, name) if entry.slices else self.stored(entry, name, *layout)
+            layout = self.layouts.get(kind) or self.layout(entry, name)
+            tensors[name] = self.sliced(key, entry, name) if entry.slices else self.stored(entry, name, layout)
             if layout[0].name[0] == "q":
                 quantized[name] = layout[0].name
         checkpoint = Checkpoint(tensors, protos.metadata(self.index, quantized, opaque))
@@ -81,7 +88,7 @@ class _Bundle:
         except NotFoundError:
             raise damaged(self.index, f"its file {place.name!r} is missing") from None
 
-    def layout(self, entry: Any, name: str) -> tuple[protos.Type, DType, Shape, int]:
+    def layout(self, entry: Any, name: str) -> _Layout:
         key = entry.dtype, entry.shape
         if (found := self.layouts.get(key)) is None:
             type = protos.type_of(entry.dtype, self.index, name)
@@ -97,11 +104,14 @@ class _Bundle:
             piece = self.entries.get(part.key(key))
             if piece is None or piece.slices or (layout := self.layout(piece, name))[:3] != (type, dtype, part.shape):
                 raise damaged(self.index, f"the slice of tensor {name!r} at {list(part.corner)} is missing")
-            pieces.append(Piece(part.corner, self.stored(piece, name, *layout)))
+            pieces.append(Piece(part.corner, self.stored(piece, name, layout)))
         return slices.assemble(dtype, shape, pieces, self.index, name)
 
-    def stored(self, entry: Any, name: str, type: protos.Type, dtype: DType, shape: Shape, nbytes: int) -> Tensor:
-        file, offset, size, crc = self.files[entry.shard], entry.offset, entry.size, crc32c.unmask(entry.crc)
+    def stored(self, entry: Any, name: str, layout: _Layout) -> Tensor:
+        type, dtype, shape, nbytes = layout
+        if (shard := entry.shard) not in self.files:
+            self.open_shard(shard)
+        file, offset, size, crc = self.files[shard], entry.offset, entry.size, crc32c.unmask(entry.crc)
         if not 0 <= offset <= offset + size <= file.size:
             raise file.cut(offset + size, f"tensor {name!r}")
         if type is protos.STRING:

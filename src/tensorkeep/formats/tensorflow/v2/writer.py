@@ -93,7 +93,7 @@ def _data_files(prefix: Place) -> list[Place]:
     """Those of the bundle that is there now, if its index can be read."""
     try:
         with paths.index_of(prefix).open() as file:
-            return _named(prefix, read_header(Table(file)).num_shards)
+            return _named(prefix, read_header(Table(file).items(), file.place).num_shards)
     except (NotFoundError, DamagedCheckpointError):
         return []
 
@@ -104,24 +104,27 @@ def _remove(files: Iterable[Place]) -> None:
             file.remove()
 
 
-@functools.lru_cache(maxsize=1024)
-def _describe(type: int, shape: Shape, shard: int) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def _describe(type: int, shape: Shape, shard: int, size: int) -> tuple[bytes, bytes]:
+    """What precedes an entry's offset, and what lies between that and the value of its checksum."""
     head = protobuf.integer(1, type) + protobuf.delimited(2, protos.encode_shape(shape))
-    return head + protobuf.integer(3, shard) if shard else head
+    return head + protobuf.integer(3, shard) * (shard > 0), protobuf.integer(5, size) * (size > 0) + b"\x35"
 
 
 def _write_shard(out: Stream, shard: int, entries: Sequence[Entry], where: Place) -> list[tuple[bytes, bytes]]:
     """Returns the key and the BundleEntryProto of each tensor."""
     records, offset = [], 0
-    for name, key, type, tensor in entries:
-        if type is protos.STRING:
-            crc = _write_strings(out, byte_strings(tensor.read(), where, name))
+    for entry in entries:
+        tensor = entry.tensor
+        if entry.type is protos.STRING:
+            crc = _write_strings(out, byte_strings(tensor.read(), where, entry.name))
         else:
             crc = out.write_tensor(tensor, crc32c.update)
         size = out.tell() - offset
-        span = (b"\x20" + varint.encode(offset) if offset else b"") + (b"\x28" + varint.encode(size) if size else b"")
-        checksum = b"\x35" + crc32c.mask(crc).to_bytes(4, "little")
-        records.append((key, _describe(type.id, tensor.shape, shard) + span + checksum))
+        head, tail = _describe(entry.type.id, tensor.shape, shard, size)
+        if offset:
+            head += b"\x20" + varint.encode(offset)
+        records.append((entry.key, head + tail + crc32c.mask(crc).to_bytes(4, "little")))
         offset += size
     return records
 
