@@ -164,17 +164,3 @@ class Window(Tensor):
     def read_box(self, box: Box, out: Array) -> None:
         shifted = (slice(own.start + side.start, own.start + side.stop) for own, side in zip(self.box, box))
         self.tensor.read_box(tuple(shifted), out)
-
-
-class Transposed(Tensor):
-    """Another tensor with its axes in another order, as `np.transpose` gives."""
-
-    prefers_whole = True
-
-    def __init__(self, tensor: Tensor, axes: Sequence[int]) -> None:
-        super().__init__(tensor.dtype, tuple(tensor.shape[axis] for axis in axes))
-        self.tensor, self.back = tensor, [list(axes).index(axis) for axis in range(len(axes))]
-        self.origin, self.checked = tensor.origin, tensor.checked
-
-    def read_box(self, box: Box, out: Array) -> None:
-        self.tensor.read_box(tuple(box[axis] for axis in self.back), out.transpose(self.back))

@@ -62,9 +62,10 @@ def _private_copy() -> ModuleType:
 
     code = Path(str(sys.modules[_EXTENSION].__file__)).read_bytes()
     with tempfile.TemporaryDirectory() as folder:
-        # Memory is preferred, as the temporary folder may forbid code. Its number must stay taken.
-        in_memory = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
-        path = f"/proc/self/fd/{os.memfd_create('obstore')}" if in_memory else os.path.join(folder, "obstore.so")
+        path = os.path.join(folder, "obstore.so")
+        if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):
+            # Memory is preferred, as the temporary folder may forbid code. Its number must stay taken.
+            path = f"/proc/self/fd/{os.memfd_create('obstore')}"
         Path(path).write_bytes(code)
         loader = importlib.machinery.ExtensionFileLoader(_EXTENSION, path)
         originals = unregister()

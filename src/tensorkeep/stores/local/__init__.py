@@ -92,7 +92,7 @@ class LocalPlace(Place):
     def move(self, target: Place) -> None:
         assert isinstance(target, LocalPlace)
         with reporting(self, "move"):
-            os.rename(self.local_path, target.local_path)
+            system.patiently(lambda: os.rename(self.local_path, target.local_path))
         for folder in {target.parent, self.parent}:
             folder.sync()
 
@@ -167,7 +167,7 @@ class _Replacement(LocalWriter):
     def finish(self) -> None:
         super().finish()
         with reporting(self.target, "replace"):
-            os.replace(self.path, self.target.local_path)
+            system.patiently(lambda: os.replace(self.path, self.target.local_path))
         self.target.parent.sync()
         self._unlock()
 

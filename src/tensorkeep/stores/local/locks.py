@@ -61,18 +61,9 @@ def _close(descriptor: int) -> None:
         os.close(descriptor)
 
 
-def _open_file(path: str) -> int:
-    # Windows refuses for the moment in which the last holder is removing the file.
-    for _ in range(50 if sys.platform == "win32" else 0):
-        with suppress(PermissionError):
-            return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        time.sleep(0.02)
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-
-
 def _acquire(place: object, path: str, wait: bool) -> tuple[int, bool]:
     while True:
-        descriptor = _open_file(path)
+        descriptor = system.patiently(lambda: os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
         _open.add(descriptor)
         try:
             _take(descriptor, wait)

@@ -9,10 +9,16 @@ import mmap
 import os
 import sys
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from ...errors import AccessError, CheckpointError, NotFoundError, StorageError
 from ...tensor import address
 from ..base import PAGE
+
+R = TypeVar("R")
 
 BINARY: int = getattr(os, "O_BINARY", 0)
 DIRECT: int = getattr(os, "O_DIRECT", 0)
@@ -53,6 +59,15 @@ class reporting:
 
 def identity(found: os.stat_result) -> tuple[int, ...]:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def patiently(call: Callable[[], R]) -> R:
+    """Windows refuses to open or rename a file for the moment in which another process reads or removes it."""
+    for _ in range(50 if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            return call()
+        time.sleep(0.02)
+    return call()
 
 
 def sync(descriptor: int) -> None:
