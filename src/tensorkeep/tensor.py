@@ -243,7 +243,7 @@ def address(data: memoryview) -> int:
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
-    """Like `np.empty`, but large arrays start on a cache line, where the kernel copies twice as fast."""
+    """Like `np.empty`, but large arrays start on a cache line, which keeps the kernel's copies into them fast."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < 1 << 16 or dtypes.is_string(dtype):
         return np.empty(shape, dtype)

@@ -16,6 +16,7 @@ from .. import lazy
 from ..dtypes import Array, DType, little_endian
 from ..errors import DamagedCheckpointError, damaged, some
 from ..stores import File
+from ..stores.base import PAGE
 from ..tensor import CHUNK, NUMPY, Origin, Shape, Tensor, address, raw_bytes
 from . import buffers, workers
 
@@ -215,8 +216,8 @@ def _read_run(file: File, start: int, end: int, spans: Sequence[_Span], shared: 
         # A block at a time, so that each is hashed while it is in the CPU's cache.
         for low, high, group in _runs(spans, BLOCK) if end - start > BLOCK else [(start, end, spans)]:
             out = group[0][1]
-            # The kernel copies at half speed between addresses that differ within a cache line.
-            if len(group) == 1 and (len(out) < _LARGE or (address(out) - low) % 64 == 0):
+            # On AMD's CPUs, the kernel copies four times slower to just past the source's place in a page.
+            if len(group) == 1 and (len(out) < _LARGE or not 0 < (address(out) - low) % PAGE < 32):
                 _fetch(file, low, high, group, out, None)
                 _deliver(None, low, group, digests)
             else:

@@ -11,11 +11,11 @@ import numpy as np
 
 from .... import lazy, transfer
 from ....checkpoint import Checkpoint
-from ....dtypes import Array, DType
+from ....dtypes import BYTE, Array, DType
 from ....errors import NotFoundError, UnknownFormatError, damaged
 from ....lazy import Piece
 from ....stores import File
-from ....tensor import Shape, Tensor, raw_bytes
+from ....tensor import Shape, Tensor, empty, raw_bytes
 from ...containers import crc32c, protobuf
 from ...containers.table import Table
 from ...source import Source
@@ -132,7 +132,7 @@ class _Bundle:
 def _read_page(key: tuple[File, int]) -> tuple[memoryview, int]:
     """Pages overlap, so that each small tensor lies whole in the one where it starts."""
     file, number = key
-    page = np.empty(min(_PAGE + _SMALL, file.size - number * _PAGE), np.uint8).data
+    page = empty((min(_PAGE + _SMALL, file.size - number * _PAGE),), BYTE).data
     file.read_into(number * _PAGE, page)
     return page, _PAGE
 
