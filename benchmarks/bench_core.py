@@ -5,13 +5,16 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import flashpack.deserialization
 import harness
+import numpy as np
 import safetensors.torch
 import states
 import torch
 import torch.distributed.checkpoint as dcp
+import xxhash
 import ztensor.numpy
 from harness import US
 from runai_model_streamer import SafetensorsStreamer
@@ -77,6 +80,20 @@ def raw(path, memory, write):
     os.close(descriptor)
 
 
+def copy_and_hash(path, memory):
+    """The least that a checked read from the cache takes: a thread a core, hashing each block as it arrives."""
+    block, descriptor, cores = 1 << 20, os.open(path, os.O_RDONLY), len(os.sched_getaffinity(0))
+
+    def work(offsets):
+        for offset in offsets:
+            os.preadv(descriptor, [memory[offset : offset + block]], offset)
+            xxhash.xxh3_128_digest(memory[offset : offset + block])
+
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(work, np.array_split(range(0, len(memory), block), cores)))
+    os.close(descriptor)
+
+
 def run(label, state, folder, skip=(), with_raw=False):
     paths = {name: str(folder / file) for name, file in FILES.items() if name not in skip} | {"raw": folder / "raw"}
     nbytes, target = sum(tensor.nbytes for tensor in state.values()), states.blank(state)
@@ -88,18 +105,20 @@ def run(label, state, folder, skip=(), with_raw=False):
         if name != US:
             harness.fsync(paths[name])
 
-    def compare(work, contenders, before, write=None):
-        disk = {"raw": lambda: raw(paths["raw"], memory, write)} if with_raw and write is not None else {}
-        seconds = harness.measure(contenders | disk, lambda name: before(paths[name]))
+    def compare(work, contenders, before, bare=None, called="direct I/O"):
+        hardware = {"raw": lambda: bare(paths["raw"])} if with_raw and bare else {}
+        seconds = harness.measure(contenders | hardware, lambda name: before(paths[name]))
         limit = seconds.pop("raw", None)
         harness.report(f"{label}: {work}", seconds)
         if limit:
-            harness.report(f"{label}: {work}, beside the bare disk", {US: seconds[US], "direct I/O": limit})
+            harness.report(f"{label}: {work}, beside the hardware's limit", {US: seconds[US], called: limit})
 
-    compare("save", {name: lambda name=name: save(name) for name in SAVE if name in paths}, harness.remove, True)
+    saves = {name: lambda name=name: save(name) for name in SAVE if name in paths}
+    compare("save", saves, harness.remove, partial(raw, memory=memory, write=True))
     restores = {name: lambda name=name: RESTORE[name](paths[name], target) for name in RESTORE if name in paths}
-    compare("restore, cold", restores, harness.make_cold, False)
-    compare("restore, warm", restores, harness.make_warm)
+    compare("restore, cold", restores, harness.make_cold, partial(raw, memory=memory, write=False))
+    floor = partial(copy_and_hash, memory=torch.ones(len(memory), dtype=torch.uint8).numpy())  # pages like a model's
+    compare("restore, warm", restores, harness.make_warm, floor, "a bare copy and hash")
     loads = {
         US: lambda: tk.load(paths[US]),
         "safetensors": lambda: [

@@ -86,6 +86,18 @@ def costs(folder):
         harness.report(f"1.6 GB of JAX arrays on the CPU: {work}", in_jax)
 
 
+def one_copy(folder):
+    """The least for which a caller who goes on to change its tensors can be held."""
+    state = states.transformer()
+    spare, pending = states.blank(state), [tk.save_async(folder / "c", state)]
+    contenders = {
+        US: lambda: pending.append(tk.save_async(folder / "c", state)),
+        "a bare copy": lambda: [spare[name].copy_(tensor) for name, tensor in state.items()],
+    }
+    harness.compare("1.6 GB: caller held, beside the hardware's limit", contenders, lambda _: pending[-1].result())
+    pending[-1].result()
+
+
 def resident():
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * 4096 / 1e6
@@ -115,6 +127,6 @@ def long_runs(folder):
 if __name__ == "__main__":
     harness.heading("Runs")
     with harness.scratch() as scratch:
-        for part in (long_runs, costs):  # in this order, so that no leftovers blur the measure of memory
+        for part in (long_runs, costs, one_copy):  # in this order, so that no leftovers blur the measure of memory
             if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 part(scratch)
