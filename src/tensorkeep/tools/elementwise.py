@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -43,7 +44,9 @@ def join_small(tensors: Iterable[Tensor]) -> None:
     kinds: defaultdict[Hashable, list[Elementwise]] = defaultdict(list)
     for tensor in tensors:
         if type(tensor) is Elementwise and tensor.size <= _SMALL:
-            kinds[tensor.rule, tensor.dtype, *[source.dtype for source in tensor.sources]].append(tensor)
+            # A safetensors file takes each alignment in turn, and a batch of several would wait for the last.
+            alignment = math.gcd(tensor.nbytes, 64)
+            kinds[tensor.rule, tensor.dtype, alignment, *[source.dtype for source in tensor.sources]].append(tensor)
     room = threading.Semaphore(_MOST_HELD)
     for alike in kinds.values():
         for members in workers.batches(alike, lambda member: member.size, _BATCH):
