@@ -347,3 +347,16 @@ def test_reading_and_writing_do_not_import_torch(tmp_path):
 def test_a_file_without_tensors_keeps_its_metadata(tmp_path):
     tk.save(tmp_path / "x.pt", {"a": 1}, metadata={"k": 2})
     assert tk.open(tmp_path / "x.pt").metadata == {"k": 2}
+
+
+def test_torch_reads_a_file_written_past_4_gb(tmp_path):
+    row, path = torch.arange(1 << 20, dtype=torch.int32), tmp_path / "big.pt"
+    tk.save(path, {"big": row.expand(1025, -1), "after": row[:5] + 7})
+    try:
+        assert path.stat().st_size > 1 << 32
+        loaded = torch.load(path, mmap=True)
+        assert loaded["big"].shape == (1025, 1 << 20)
+        assert torch.equal(loaded["big"][-1], row)
+        assert loaded["after"].tolist() == tk.load(path, select="after").tolist() == [7, 8, 9, 10, 11]
+    finally:
+        path.unlink()  # pytest keeps its last few folders
