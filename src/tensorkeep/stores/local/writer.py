@@ -13,17 +13,21 @@ from ..base import PAGE, Place, Writer
 from . import system
 from .system import reporting
 
+# Direct I/O takes whole pages, but a disk's own unit can be larger, and writes that share one are a fifth slower.
+_UNIT = 16 * PAGE
+
 
 class LocalWriter(Writer):
-    """Direct I/O takes only whole pages, so the ragged ends of a write wait for their neighbours.
+    """Only whole units go to the disk, so the ragged ends of a write wait for their neighbours.
 
-    Whichever write completes a page carries it along, and `finish` writes those that stay incomplete.
+    Whichever write completes a unit carries it along, and `finish` writes those that stay incomplete.
     """
 
     def __init__(self, place: Place, path: str, size: int | None, inherit_mode: str | None = None) -> None:
         self.place, self.path = place, path
         self._guard = threading.Lock()
-        self._pages: dict[int, tuple[memoryview, int]] = {}
+        self._units: dict[int, tuple[memoryview, int]] = {}
+        self._spare: list[memoryview] = []
         self._end = 0
         self._direct: int | None = None
         self._descriptors: list[int] = []
@@ -56,27 +60,28 @@ class LocalWriter(Writer):
         if not self._paged:
             self._write(offset, [data], direct=False)
             return
-        first = min(system.round_up(offset), end)
-        last = max(end - end % PAGE, first)
-        head = self._add_to_page(offset, data[: first - offset])
-        tail = self._add_to_page(last, data[last - offset :])
+        first = min(offset + -offset % _UNIT, end)
+        last = max(end - end % _UNIT, first)
+        head = self._add_to_unit(offset, data[: first - offset])
+        tail = self._add_to_unit(last, data[last - offset :])
         middle = data[first - offset : last - offset]
         parts = [part for part in (head, middle, tail) if part]
         aligned = not middle or address(middle) % PAGE == 0
-        self._write(offset - offset % PAGE if head else first, parts, direct=aligned)
+        self._write(offset - offset % _UNIT if head else first, parts, direct=aligned)
+        self._spare += filter(None, (head, tail))
 
-    def _add_to_page(self, offset: int, data: memoryview) -> memoryview | None:
-        """Returns the page if this completes it."""
+    def _add_to_unit(self, offset: int, data: memoryview) -> memoryview | None:
+        """Returns the unit if this completes it."""
         if not data:
             return None
-        within = offset % PAGE
+        within = offset % _UNIT
         with self._guard:
-            page, filled = self._pages.pop(offset - within, (None, 0))
-            page = page or memoryview(mmap.mmap(-1, PAGE))
-            page[within : within + len(data)] = data
-            if filled + len(data) == PAGE:
-                return page
-            self._pages[offset - within] = (page, filled + len(data))
+            unit, filled = self._units.pop(offset - within, (None, 0))
+            unit = unit or (self._spare.pop() if self._spare else memoryview(mmap.mmap(-1, _UNIT)))
+            unit[within : within + len(data)] = data
+            if filled + len(data) == _UNIT:
+                return unit
+            self._units[offset - within] = (unit, filled + len(data))
         return None
 
     def _write(self, offset: int, parts: list[memoryview], direct: bool) -> None:
@@ -92,8 +97,8 @@ class LocalWriter(Writer):
             system.write_at(self._buffered, offset, parts)
 
     def finish(self) -> None:
-        for offset, (page, _) in self._pages.items():
-            self._write(offset, [page], direct=True)
+        for offset, (unit, _) in self._units.items():
+            self._write(offset, [unit[: system.round_up(self._end - offset)]], direct=True)
         with reporting(self.place, "write"):
             if self._paged:
                 os.ftruncate(self._buffered, self._end)
