@@ -43,6 +43,10 @@ class File(ABC):
         """Whether the range is in memory, where many small reads cost no more than one large one."""
         return False
 
+    def cache(self, offset: int, count: int) -> bool:
+        """Bring a range into memory that other processes can read too. False if the store has none."""
+        return False
+
     def read_bulk(self, offset: int, count: int, scratch: memoryview) -> memoryview:
         """Read a range that is not cached, using a page-aligned buffer with two pages to spare."""
         self.read_into(offset, scratch[:count])

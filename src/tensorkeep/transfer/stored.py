@@ -210,11 +210,12 @@ def _read_run(file: File, start: int, end: int, spans: Sequence[_Span], shared: 
     digests = None if sums is None else sums.digests()
     with buffers.scratch() as buffer:
         scratch = buffer.data
-        if end - start >= _LARGE and not (shared and file.place.local_path) and not file.is_cached(start, end - start):
+        count = end - start
+        if count >= _LARGE and not (file.is_cached(start, count) or (shared and file.cache(start, count))):
             _deliver(_fetch(file, start, end, spans, scratch, file.read_bulk), start, spans, digests)
             return
         # A block at a time, so that each is hashed while it is in the CPU's cache.
-        for low, high, group in _runs(spans, BLOCK) if end - start > BLOCK else [(start, end, spans)]:
+        for low, high, group in _runs(spans, BLOCK) if count > BLOCK else [(start, end, spans)]:
             out = group[0][1]
             # On AMD's CPUs, the kernel copies four times slower to just past the source's place in a page.
             if len(group) == 1 and (len(out) < _LARGE or not 0 < (address(out) - low) % PAGE < 32):

@@ -102,6 +102,11 @@ class LocalFile(File):
                 return True
             return handles.residency.is_cached(offset, count)
 
+    def cache(self, offset: int, count: int) -> bool:
+        if self._handles and self._handles.residency:
+            self._handles.residency.fill(offset, count)
+        return True
+
     def read_bulk(self, offset: int, count: int, scratch: memoryview) -> memoryview:
         skip = offset % PAGE
         with reporting(self.place, "read"):
