@@ -151,7 +151,9 @@ class Reading:
 
     def finish(self, together: bool = False) -> Any:
         self.touched = self.touched or (bool(self.plan.written) and not self.fresh)
-        fill = partial(transfer.fill, threads=self._checkpoint.threads(together))
+        threads, small = self._checkpoint.threads(together), self.plan.builder.small
+        small |= transfer.read_small(small, threads)
+        fill = partial(transfer.fill, threads=threads)
         if together:  # what is not sharded is most likely a replica, which every rank reads
             fill(copy for copy in self.plan.copies if type(copy[1]) is Sharded)
             fill((copy for copy in self.plan.copies if type(copy[1]) is not Sharded), shared=True)
@@ -173,7 +175,7 @@ def _check(checkpoint: Checkpoint, plan: Plan, strict: bool, remedy: str) -> Non
             )
     skipped = report.missing or report.unexpected or report.mismatched
     # A step count that happens to match does not make up for weights that do not.
-    if skipped and not plan.copies and (report.missing or report.mismatched) and checkpoint.tensors:
+    if (report.missing or report.mismatched) and not (plan.copies or plan.builder.small) and checkpoint.tensors:
         report.restored.clear()
     if skipped and (strict or not report.restored):
         raise MismatchError(advice.explain(checkpoint, report, remedy))

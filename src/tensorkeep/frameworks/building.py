@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from operator import call
 from typing import Any
 
-from ..dtypes import DType
+from ..dtypes import Array, DType
 from ..errors import UsageError
-from ..tensor import Origin, Tensor
+from ..tensor import NUMPY, Origin, Tensor
+from ..transfer import is_small
 from ..tree import MANY, SCALARS, Tagged, Tree, is_plain
 from . import registry
 from .adapter import Arrays, Later
+
+
+def _all_small(parts: Collection[Any]) -> bool:
+    return all(map(is_small, parts)) and {part.origin for part in parts} == {NUMPY}
 
 
 class Builder:
@@ -27,6 +32,8 @@ class Builder:
         #: Whether nobody else will see the tree, so that its plain data can be handed on without a copy.
         self.owns_tree = owns_tree
         self.copies: list[tuple[Tensor, Tensor]] = []
+        #: Small tensors that become plain NumPy arrays need no targets. Whoever reads them puts the arrays here.
+        self.small: dict[Any, Array | None] = {}
         self._arrays: dict[Hashable, Later] = {}
         self._chosen: dict[Hashable, tuple[Arrays, Any]] = {}
 
@@ -63,6 +70,9 @@ class Builder:
             device = origin.device if self.device == "saved" else self.device or "cpu"
         return arrays, device
 
+    def _wants_numpy(self, framework: str | None, device: Any) -> bool:
+        return (framework or self.framework or "numpy") == "numpy" and device is None and self.device is None
+
     def check_device(self) -> None:
         """NumPy arrays may stay on the CPU beside others, but a device that nothing goes to is a mistake."""
         homeless = {str(d) for arrays, d in self._chosen.values() if arrays.framework == "numpy"} - {"cpu"}
@@ -73,8 +83,11 @@ class Builder:
             )
 
     def build(self, node: Tree, framework: str | None = None, device: Any = None) -> Later:
-        cls = type(node)
+        cls, small = type(node), self.small
         if isinstance(node, Tensor):
+            if node.origin == NUMPY and is_small(node) and self._wants_numpy(framework, device):
+                small[node] = None
+                return functools.partial(small.__getitem__, node)
             key = (node.origin, node.dtype, framework, device)
             arrays, device = self._chosen.get(key) or self._chosen.setdefault(key, self._choose(*key))
             return self.array(node, arrays, node.dtype, device)
@@ -84,6 +97,9 @@ class Builder:
                 return lambda: cls(node)
             if self.owns_tree and len(node) > MANY and is_plain(node):
                 return lambda: node
+            if cls is dict and self._wants_numpy(framework, device) and _all_small(parts):
+                small.update(dict.fromkeys(parts))
+                return lambda: dict(zip(node, map(small.__getitem__, parts)))
             laters = [self.build(part, framework, device) for part in parts]
             if cls is dict:
                 return lambda: dict(zip(node, map(call, laters)))

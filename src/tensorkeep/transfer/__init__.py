@@ -1,6 +1,7 @@
 """Moving tensors' bytes: the only owner of threads, buffers, checksums and the memory budget."""
 
 from .reading import equal, fill, scan
+from .small import is_small, read_small
 from .stored import BLOCK, Checked, StoredTensor, Sums, stored_tensor
 from .stream import Stream
 from .workers import ordered, run
@@ -14,8 +15,10 @@ __all__ = [
     "Sums",
     "equal",
     "fill",
+    "is_small",
     "map_blocks",
     "ordered",
+    "read_small",
     "run",
     "scan",
     "stored_tensor",

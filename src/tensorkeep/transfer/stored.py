@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -25,13 +25,16 @@ BLOCK = 1 << 20
 DIGEST = 16
 # Reading through a gap this small is cheaper than another request.
 _GAP = 256 << 10
-_LARGE = 1 << 16
+#: From this many bytes on, moving them costs more than the calls around it.
+LARGE = 1 << 16
 _MOST_AXES = 64
 
 #: A tensor, a position in its bytes, and the memory to fill from there on.
 Request: TypeAlias = tuple[Tensor, int, memoryview]
-#: A position in a file, the memory to fill, the number of the block there, and whose block it is.
-_Span: TypeAlias = tuple[int, memoryview, int, "StoredTensor"]
+#: A range of a file, the memory to fill, the number of the block there, and whose block it is.
+_Span: TypeAlias = tuple[int, int, memoryview, int, "StoredTensor"]
+#: Anything that starts with a range of a file and ends with the tensor there.
+S = TypeVar("S", bound=tuple[Any, ...])
 
 
 class Sums:
@@ -48,9 +51,15 @@ class Sums:
                 self._digests = self._fetch()
             return self._digests
 
+    def match(self, block: int, data: memoryview) -> bool:
+        return (self._digests or self.digests()).startswith(xxh3_128_digest(data), DIGEST * block)
+
 
 class StoredTensor(Tensor):
     """C-order, little-endian bytes at `offset`. With `sums`, its first block is number `block` there."""
+
+    sums: Sums | None = None
+    block = 0
 
     def __init__(
         self,
@@ -70,18 +79,20 @@ class StoredTensor(Tensor):
         self.file = file
         self.offset = offset
         self.name = name
-        self.sums = sums
-        self.block = block
         self.origin = origin
-        self.checked = sums is not None
+        if sums is not None:
+            self.sums, self.block, self.checked = sums, block, True
 
     def read_flat(self, start: int, out: Array) -> None:
         read_bytes([(self, start * self.dtype.itemsize, raw_bytes(out))])
 
     def block_sums(self) -> bytes | None:
-        if self.sums is None:
+        if self.sums is None or not (digests := self.sums.digests()):
             return None
-        return self.sums.digests()[DIGEST * self.block : DIGEST * (self.block - -self.nbytes // BLOCK)]
+        return digests[DIGEST * self.block : DIGEST * (self.block - -self.nbytes // BLOCK)]
+
+    def failed(self, start: int, stop: int) -> DamagedCheckpointError:
+        return damaged(self.file.place, f"tensor {self.name!r} fails its checksum in bytes {start:,} to {stop:,}")
 
 
 def check_shape(where: object, name: str, dtype: DType, shape: Iterable[int]) -> Shape:
@@ -174,7 +185,7 @@ def read_jobs(requests: Iterable[Request], shared: bool = False) -> list[Callabl
         if type(tensor) is not StoredTensor:
             jobs.append(partial(_read_other, tensor, start, out))
         elif len(out) == tensor.nbytes <= BLOCK:
-            spans[tensor.file].append((tensor.offset, out, tensor.block, tensor))
+            spans[tensor.file].append((tensor.offset, tensor.offset + len(out), out, tensor.block, tensor))
         else:
             stop = start + len(out)
             for low in range(start - start % BLOCK, stop, BLOCK):
@@ -183,20 +194,20 @@ def read_jobs(requests: Iterable[Request], shared: bool = False) -> list[Callabl
                 if tensor.checked and len(part) < high - low:
                     jobs.append(partial(_read_part_of_block, tensor, max(low, start), part))
                 else:
-                    span = (tensor.offset + max(low, start), part, tensor.block + low // BLOCK, tensor)
-                    spans[tensor.file].append(span)
+                    at = tensor.offset + max(low, start)
+                    spans[tensor.file].append((at, at + len(part), part, tensor.block + low // BLOCK, tensor))
     for file, found in spans.items():
         found.sort(key=itemgetter(0))
-        jobs += [partial(_read_run, file, *run, shared) for run in _runs(found, CHUNK)]
+        jobs += [partial(_read_run, file, *run, shared) for run in runs(found, CHUNK)]
     return jobs
 
 
-def _runs(spans: Sequence[_Span], most: int) -> Iterator[tuple[int, int, Sequence[_Span]]]:
+def runs(spans: Sequence[S], most: int) -> Iterator[tuple[int, int, Sequence[S]]]:
     """Neighbouring spans, with the range of the file that they cover."""
     first, start = 0, spans[0][0]
     end = start
     for index, span in enumerate(spans):
-        stop = span[0] + len(span[1])
+        stop = span[1]
         if stop - start > most or span[0] - end > _GAP:
             yield start, end, spans[first:index]
             first, start, end = index, span[0], stop
@@ -205,56 +216,53 @@ def _runs(spans: Sequence[_Span], most: int) -> Iterator[tuple[int, int, Sequenc
     yield start, end, spans[first:]
 
 
+def is_far(file: File, start: int, end: int) -> bool:
+    """Whether a range is worth one bulk read from the disk or the network."""
+    return end - start >= LARGE and not file.is_cached(start, end - start)
+
+
 def _read_run(file: File, start: int, end: int, spans: Sequence[_Span], shared: bool) -> None:
-    sums = spans[0][3].sums
-    digests = None if sums is None else sums.digests()
     with buffers.scratch() as buffer:
         scratch = buffer.data
-        count = end - start
-        if count >= _LARGE and not (file.is_cached(start, count) or (shared and file.cache(start, count))):
-            _deliver(_fetch(file, start, end, spans, scratch, file.read_bulk), start, spans, digests)
+        if is_far(file, start, end) and not (shared and file.cache(start, end - start)):
+            _deliver(fetch(file, start, end, spans, scratch, bulk=True), start, spans)
             return
         # A block at a time, so that each is hashed while it is in the CPU's cache.
-        for low, high, group in _runs(spans, BLOCK) if count > BLOCK else [(start, end, spans)]:
-            out = group[0][1]
+        for low, high, group in runs(spans, BLOCK) if end - start > BLOCK else [(start, end, spans)]:
+            out = group[0][2]
             # On AMD's CPUs, the kernel copies four times slower to just past the source's place in a page.
-            if len(group) == 1 and (len(out) < _LARGE or not 0 < (address(out) - low) % PAGE < 32):
-                _fetch(file, low, high, group, out, None)
-                _deliver(None, low, group, digests)
+            if len(group) == 1 and (len(out) < LARGE or not 0 < (address(out) - low) % PAGE < 32):
+                fetch(file, low, high, group, out)
+                _deliver(None, low, group)
             else:
-                _deliver(_fetch(file, low, high, group, scratch[low % 64 :], None), low, group, digests)
+                _deliver(fetch(file, low, high, group, scratch[low % 64 :]), low, group)
 
 
-def _fetch(
-    file: File,
-    start: int,
-    end: int,
-    spans: Sequence[_Span],
-    into: memoryview,
-    bulk: Callable[[int, int, memoryview], memoryview] | None,
-) -> memoryview:
+def fetch(file: File, start: int, end: int, spans: Sequence[S], into: memoryview, bulk: bool = False) -> memoryview:
+    """The bytes of a run, somewhere in `into`."""
+    if (sums := spans[0][-1].sums) is not None:
+        sums.digests()  # first, since it can tell why a file has gone
     try:
         if bulk:
-            return bulk(start, end - start, into)
+            return file.read_bulk(start, end - start, into)
         file.read_into(start, into[: end - start])
         return into
     except DamagedCheckpointError as error:
-        names = some(dict.fromkeys(span[3].name for span in spans), 3)
+        names = some(dict.fromkeys(span[-1].name for span in spans), 3)
         error.args = (str(error).replace(": ", f": in tensor {names}, ", 1),)
         raise
 
 
-def _deliver(data: memoryview | None, start: int, spans: Sequence[_Span], digests: bytes | None) -> None:
+def _deliver(data: memoryview | None, start: int, spans: Sequence[_Span]) -> None:
     """Copy each span out of `data`, unless it was read in place, and check what arrived."""
-    for offset, out, block, tensor in spans:
+    for low, high, out, block, tensor in spans:
         if data is not None:
-            if len(out) < _LARGE:
-                out[:] = data[offset - start : offset - start + len(out)]
+            if high - low < LARGE:
+                out[:] = data[low - start : high - start]
             else:
-                buffers.copy(out, data[offset - start : offset - start + len(out)])
-        if digests is not None and not digests.startswith(xxh3_128_digest(out), DIGEST * block):
-            where = f"bytes {offset:,} to {offset + len(out):,}"
-            raise damaged(tensor.file.place, f"tensor {tensor.name!r} fails its checksum in {where}")
+                buffers.copy(out, data[low - start : high - start])
+        if (sums := tensor.sums) is not None and not sums.match(block, out):
+            raise tensor.failed(low, high)
 
 
 def _read_part_of_block(tensor: StoredTensor, start: int, out: memoryview) -> None:

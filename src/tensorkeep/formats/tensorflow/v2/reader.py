@@ -11,20 +11,17 @@ import numpy as np
 
 from .... import lazy, transfer
 from ....checkpoint import Checkpoint
-from ....dtypes import BYTE, Array, DType
+from ....dtypes import Array, DType
 from ....errors import NotFoundError, UnknownFormatError, damaged
 from ....lazy import Piece
 from ....stores import File
-from ....tensor import Shape, Tensor, empty, raw_bytes
+from ....tensor import Shape, Tensor, raw_bytes
 from ...containers import crc32c, protobuf
 from ...containers.table import Table
 from ...source import Source
 from .. import paths, protos, slices, strings
 from ..protos import PROTOS
-from ..recent import Recent
 
-_SMALL = 1 << 15
-_PAGE = 1 << 20
 _MOST_SHARDS = 99_999
 #: A type, its dtype, a shape and their size in bytes.
 _Layout: TypeAlias = tuple[protos.Type, DType, Shape, int]
@@ -58,9 +55,8 @@ class _Bundle:
         listed = b"".join([protobuf.header(1, len(value)) + value for value in values.values()])
         self.entries = dict(zip(values, PROTOS.parse("BundleEntries", listed, index).entry))
         self.files: dict[int, File] = {}
-        self.pages = Recent(_read_page)
+        self.crcs = _Crcs()
         self.layouts: dict[tuple[int, bytes], _Layout] = {}
-        index.closers.append(self.pages.clear)
 
     def checkpoint(self) -> Checkpoint:
         if self.shards > 1:  # at once, since each may be a round trip
@@ -111,56 +107,34 @@ class _Bundle:
         type, dtype, shape, nbytes = layout
         if (shard := entry.shard) not in self.files:
             self.open_shard(shard)
-        file, offset, size, crc = self.files[shard], entry.offset, entry.size, crc32c.unmask(entry.crc)
+        file, offset, size, crc = self.files[shard], entry.offset, entry.size, entry.crc
         if not 0 <= offset <= offset + size <= file.size:
             raise file.cut(offset + size, f"tensor {name!r}")
         if type is protos.STRING:
-            decode = partial(_read_strings, file, offset, size, crc, self.order, name)
+            decode = partial(_read_strings, file, offset, size, crc32c.unmask(crc), self.order, name)
             tensor = strings.lazy(shape, size, decode, file.place, name)
             tensor.checked = True
             return tensor
         if size != nbytes:
             raise damaged(self.index, f"tensor {name!r} has {size:,} bytes, but its shape needs {nbytes:,}")
-        if size <= _SMALL:
-            tensor = _Small(dtype, shape, size, self.pages, file, offset, crc, name)
+        if size <= transfer.BLOCK:
+            tensor = transfer.StoredTensor(dtype, shape, size, file, offset, name, self.crcs, len(self.crcs.masked))
+            self.crcs.masked.append(crc)
         else:
             raw = transfer.StoredTensor(dtype, shape, size, file, offset, name)
-            tensor = transfer.Checked(raw, crc32c.update, crc, file.place, name)
+            tensor = transfer.Checked(raw, crc32c.update, crc32c.unmask(crc), file.place, name)
         return tensor if self.order == "<" or dtype.itemsize == 1 else lazy.mapped(tensor, dtype, np.ndarray.byteswap)
 
 
-def _read_page(key: tuple[File, int]) -> tuple[memoryview, int]:
-    """Pages overlap, so that each small tensor lies whole in the one where it starts."""
-    file, number = key
-    page = empty((min(_PAGE + _SMALL, file.size - number * _PAGE),), BYTE).data
-    file.read_into(number * _PAGE, page)
-    return page, _PAGE
+class _Crcs(transfer.Sums):
+    """The masked CRCs of the tensors that are small enough to be one block each."""
 
+    def __init__(self) -> None:
+        super().__init__(bytes)
+        self.masked: list[int] = []
 
-class _Small(Tensor):
-    checked = True
-    prefers_whole = True
-
-    def __init__(
-        self,
-        dtype: DType,
-        shape: Shape,
-        nbytes: int,
-        pages: Recent[tuple[File, int], memoryview],
-        file: File,
-        offset: int,
-        crc: int,
-        name: str,
-    ) -> None:
-        self.dtype, self.shape, self.nbytes = dtype, shape, nbytes
-        self.pages, self.file, self.offset, self.crc, self.name = pages, file, offset, crc, name
-
-    def read_flat(self, start: int, out: Array) -> None:
-        number, at = divmod(self.offset, _PAGE)
-        data = self.pages[self.file, number][at : at + self.nbytes]
-        if crc32c.update(data) != self.crc:
-            raise damaged(self.file.place, f"tensor {self.name!r} fails its checksum")
-        out[:] = np.frombuffer(data, self.dtype, len(out), start * out.itemsize)
+    def match(self, block: int, data: memoryview) -> bool:
+        return crc32c.mask(crc32c.update(data)) == self.masked[block]
 
 
 def _read_strings(file: File, offset: int, size: int, expected: int, order: str, name: str, count: int) -> Array:
