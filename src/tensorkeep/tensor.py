@@ -5,7 +5,10 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+import mmap
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import msgspec
@@ -19,8 +22,8 @@ Box: TypeAlias = tuple[slice, ...]
 
 #: How many bytes are handled at a time when a tensor is streamed.
 CHUNK = 4 << 20
-# The dtypes that Python's buffer protocol can spell, which is the quickest way to an array's bytes.
-_COMMON = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+#: The dtypes that Python's buffer protocol can spell, which is the quickest way to an array's bytes.
+COMMON = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -223,7 +226,7 @@ def _assign(target: Array, source: Array) -> None:
 def from_array(array: Array, origin: Origin = NUMPY) -> Tensor:
     """A tensor that shares the array's memory."""
     dtype = array.dtype
-    if array.flags.c_contiguous and (dtype in _COMMON or (dtype.byteorder != ">" and dtype.kind not in "OT")):
+    if array.flags.c_contiguous and (dtype in COMMON or (dtype.byteorder != ">" and dtype.kind not in "OT")):
         return BufferTensor(dtype, array.shape, raw_bytes(array), origin)
     return ArrayTensor(array, origin)
 
@@ -232,7 +235,7 @@ def raw_bytes(array: Array) -> memoryview:
     """The memory of a contiguous array. Unlike `array.data`, this works for every fixed-width dtype."""
     if not array.nbytes:
         return memoryview(bytearray())
-    return array.data.cast("B") if array.dtype in _COMMON else np.frombuffer(array, dtypes.BYTE).data
+    return array.data.cast("B") if array.dtype in COMMON else np.frombuffer(array, dtypes.BYTE).data
 
 
 def address(data: memoryview) -> int:
@@ -249,6 +252,21 @@ def empty(shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
     memory = np.empty(nbytes + 64, dtypes.BYTE)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
+def lasting(shape: Shape, dtype: DType) -> Array:
+    """Like `empty`, for the arrays of a load, which are all allocated before any is filled.
+
+    Linux joins untouched mappings that lie side by side, so huge pages can span them. `malloc` touches each, which
+    leaves small pages at both its ends, and faulting those in takes longer than reading the file.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if sys.platform == "linux" and nbytes >= 1 << 19 and not dtypes.is_string(dtype):
+        with suppress(OSError):  # NumPy can say better that there is no room
+            memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            return np.ndarray(shape, dtype, memory)
+    return empty(shape, dtype)
 
 
 def view_of(array: Array, box: Box) -> Array:

@@ -15,7 +15,7 @@ from ..checkpoint import Checkpoint
 from ..dtypes import Array, DType
 from ..errors import CheckpointWarning, UnsupportedError, UsageError, some
 from ..tensor import Tensor, from_array
-from ..tree import ROOT_NAME, Tagged, Tree, children, spell
+from ..tree import BRANCHES, ROOT_NAME, Tagged, Tree, children, spell
 
 # The dtypes that may stand for each plain value, best first.
 _STAND_INS = {bool: ("bool",), int: ("int64", "int32"), float: ("float64", "float32"), complex: ("complex64",)}
@@ -81,7 +81,7 @@ def _sparse(node: Tree, prefix: str) -> Iterator[str]:
         yield prefix[:-1] or ROOT_NAME
         return
     for key, child in (children(node) or {}).items():
-        if type(child) in (dict, list, tuple, Tagged):
+        if type(child) in BRANCHES:
             yield from _sparse(child, f"{prefix}{spell(key)}/")
 
 

@@ -71,7 +71,8 @@ class Builder:
         return arrays, device
 
     def _wants_numpy(self, framework: str | None, device: Any) -> bool:
-        return (framework or self.framework or "numpy") == "numpy" and device is None and self.device is None
+        on_cpu = (device or self.device or "cpu") in ("cpu", "saved")
+        return on_cpu and (framework or self.framework or "numpy") == "numpy"
 
     def check_device(self) -> None:
         """NumPy arrays may stay on the CPU beside others, but a device that nothing goes to is a mistake."""

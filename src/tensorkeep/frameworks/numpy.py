@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes
 from ..dtypes import DType
-from ..tensor import NUMPY, Origin, Tensor, address, empty, from_array
+from ..tensor import COMMON, NUMPY, BufferTensor, Origin, Tensor, address, from_array, lasting
 from ..tree import Tagged, Tree
 from .adapter import Adapter, Arrays, Container, Later
 from .capture import Capture, refuse
@@ -24,6 +24,10 @@ class _Arrays(Arrays):
     framework = "numpy"
 
     def view(self, value: Any, name: str) -> tuple[Tensor, Hashable, bool]:
+        # With many small arrays, the number of calls for each decides the speed.
+        if type(value) is np.ndarray and (dtype := value.dtype) in COMMON and value.flags.carray and value.size:
+            data, shape = value.data.cast("B"), value.shape
+            return BufferTensor(dtype, shape, data), (address(data), shape, dtype), True
         array = np.asarray(value)
         tensor = from_array(array, _BIG_ENDIAN if array.dtype.byteorder == ">" else NUMPY)
         if tensor.data and not tensor.data.readonly:
@@ -35,19 +39,18 @@ class _Arrays(Arrays):
 
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
         dtype = value.dtype
-        if not dtypes.is_storable(dtype):
+        if dtype not in COMMON and not dtypes.is_storable(dtype):
             raise refuse(name, f"the dtype {dtype} cannot be stored", "Split it into arrays of plain dtypes.")
         if dtype.kind == "O" and not all(issubclass(cls, str | bytes) for cls in set(map(type, value.flat))):
             raise refuse(name, "an object array may hold only str and bytes", "Use `.tolist()` or `.astype()`.")
-        return super().capture(value, name, walk)
+        tensor, identity, _ = self.view(value, name)
+        return walk.tensors.setdefault(identity, tensor)
 
     def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
-        if like is None and source.nbytes < 1 << 16 and not source.origin.big_endian:
-            array = np.empty(source.shape, dtype)  # most of what a small array costs is calls
-        elif like is not None:
-            array = empty(source.shape, like.dtype if like.dtype.byteorder == ">" else dtype)
+        if like is not None:
+            array = lasting(source.shape, like.dtype if like.dtype.byteorder == ">" else dtype)
         else:
-            array = empty(source.shape, dtype.newbyteorder(">") if source.origin.big_endian else dtype)
+            array = lasting(source.shape, dtype.newbyteorder(">") if source.origin.big_endian else dtype)
         return from_array(array), lambda: array
 
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Self
+from operator import attrgetter
+from typing import Self, TypeAlias
 
 from ..dtypes import Array
 from ..stores import Writer
 from ..tensor import CHUNK, Tensor, raw_bytes
 from . import buffers, progress, workers
+from .stored import LARGE, read_bytes
+
+Update: TypeAlias = Callable[[memoryview, int], int]
+_BATCH = 256 << 10
 
 
 class Stream:
@@ -34,6 +39,10 @@ class Stream:
     def write(self, data: bytes | bytearray | memoryview) -> int:
         rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
         total = len(rest)
+        if total < LARGE and (end := self._filled + total) < CHUNK:
+            self._buffer.data[self._filled : end] = rest
+            self._filled = end
+            return total
         while rest:
             part, rest = rest[: CHUNK - self._filled], rest[CHUNK - self._filled :]
             buffers.copy(self._buffer.data[self._filled : self._filled + len(part)], part)
@@ -42,9 +51,20 @@ class Stream:
                 self._send()
         return total
 
-    def write_tensor(
-        self, tensor: Tensor, update: Callable[[memoryview, int], int] | None = None, value: int = 0
-    ) -> int:
+    def write_tensors(self, tensors: Iterable[Tensor], update: Update | None = None) -> list[int]:
+        """As `write_tensor` on each, but small ones are fetched and written together."""
+        values = []
+        for batch in workers.batches(tensors, attrgetter("nbytes"), _BATCH):
+            if len(batch) == 1:
+                values.append(self.write_tensor(batch[0], update))
+                continue
+            parts = [memoryview(bytearray(tensor.nbytes)) if tensor.data is None else tensor.data for tensor in batch]
+            read_bytes([(tensor, 0, part) for tensor, part in zip(batch, parts) if tensor.data is None])
+            values += [update(part, 0) if update else 0 for part in parts]
+            progress.advance(self.write(b"".join(parts)))
+        return values
+
+    def write_tensor(self, tensor: Tensor, update: Update | None = None, value: int = 0) -> int:
         """Write the raw C-order bytes. Returns their checksum if given `update`, such as `zlib.crc32`."""
         if (data := tensor.data) is not None:
             parts = (data[at : at + CHUNK] for at in range(0, len(data), CHUNK))

@@ -38,7 +38,7 @@ class Tagged:
     info: Any = None
 
 
-_BRANCHES = frozenset({dict, list, tuple, Tagged})
+BRANCHES = frozenset({dict, list, tuple, Tagged})
 _PLAIN = SCALARS | {dict, list, tuple}
 
 
@@ -119,9 +119,13 @@ def _named(tree: Tree, plain: bool) -> dict[str, Any]:
 # No walk over a tree is a closure that calls itself. That would be a reference cycle, which keeps the
 # user's arrays alive, and JAX's from being donated, until the garbage collector next runs.
 def _collect(branch: Mapping[Any, Tree], prefix: str, plain: bool, names: list[str], values: list[Any]) -> None:
+    if len(branch) > MANY and _is_flat(branch):
+        names += [prefix + key for key in branch] if prefix else branch
+        values += branch.values()
+        return
     for key, node in branch.items():
         below = None
-        if type(node) in _BRANCHES:
+        if type(node) in BRANCHES:
             if not plain and type(node) is dict and SCALARS.issuperset(map(type, node.values())):
                 continue
             if not (below := children(node)) and isinstance(untagged(node), Tensor):
@@ -133,6 +137,12 @@ def _collect(branch: Mapping[Any, Tree], prefix: str, plain: bool, names: list[s
             else:
                 names.append(name)
                 values.append(node)
+
+
+def _is_flat(branch: Mapping[Any, Tree]) -> bool:
+    """Whether it holds only tensors, under keys that spell themselves."""
+    kinds = set(map(type, branch.values()))
+    return all(issubclass(cls, Tensor) for cls in kinds) and {*map(type, branch)} == {str} and "".join(branch).isascii()
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,8 +15,6 @@ from ...checkpoint import Checkpoint
 from ...errors import UnsupportedError, UsageError, some
 from ...stores import Place, Writer
 from ...tensor import BufferTensor, Tensor
-from ...transfer import progress
-from ...transfer.stored import read_bytes
 from ...tree.naming import matcher
 from .. import fitting
 from ..attempt import Attempt, attempt
@@ -29,9 +26,6 @@ from .manifest import Group, Rest, Weight
 from .shards import Split
 
 _MOST_SHARDS = 100_000
-#: Tensors that together have no more bytes than this are fetched and written in one go.
-_BATCH = 256 << 10
-_NBYTES = attrgetter("nbytes")
 
 
 def write(
@@ -54,7 +48,7 @@ def write(
     }
     most = None if max_shard_size is None else max(1, parse_size(max_shard_size))
     weights, tensors = _prepare(checkpoint, place, quantize, marked)
-    size = sum(map(_NBYTES, tensors))
+    size = sum(tensor.nbytes for tensor in tensors)
     if most and size > most * _MOST_SHARDS:
         raise UsageError(f"{place}: {size:,} bytes would take over {_MOST_SHARDS:,} shards. Raise max_shard_size.")
 
@@ -65,11 +59,7 @@ def write(
     with attempt(head, partial(_files_of, keeping=binary)) as current:
         paths, writer = _shards(current, size, most)
         with transfer.Stream(writer) as out:
-            for batch in transfer.workers.batches(tensors, _NBYTES, _BATCH):
-                if len(batch) == 1:
-                    out.write_tensor(batch[0])
-                else:
-                    _write_small(out, batch)
+            out.write_tensors(tensors)
         group = Group(paths, weights)
         if binary is None:
             entries = list(fields.items())
@@ -122,12 +112,6 @@ def _prepare(
 
     transfer.run(encode, [index for index, t in enumerate(tensors) if t.dtype in encoded], transfer.workers.CORES)
     return weights, tensors
-
-
-def _write_small(out: transfer.Stream, tensors: Sequence[Tensor]) -> None:
-    parts = [memoryview(bytearray(tensor.nbytes)) if tensor.data is None else tensor.data for tensor in tensors]
-    read_bytes([(tensor, 0, part) for tensor, part in zip(tensors, parts) if tensor.data is None])
-    progress.advance(out.write(b"".join(parts)))
 
 
 def _head(place: Place, is_bare: bool) -> Place:

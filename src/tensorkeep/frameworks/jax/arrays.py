@@ -15,7 +15,7 @@ from ... import dtypes
 from ...dtypes import Array, DType
 from ...errors import UsageError
 from ...lazy import DecodedTensor, Piece, PiecedTensor, Sharded
-from ...tensor import Origin, Shape, Tensor, empty, from_array
+from ...tensor import Origin, Shape, Tensor, from_array, lasting
 from ...tree import Tagged, Tree
 from ..adapter import Arrays, Later
 from ..capture import Capture, refuse
@@ -129,7 +129,7 @@ class _Arrays(Arrays):
         weak = source.origin.weak and dtype == source.dtype
         if isinstance(place, jax.sharding.Sharding) and (len(place.device_set) > 1 or not place.is_fully_addressable):
             return _allocate_shards(source.shape, dtype, place, weak)
-        host = empty(source.shape, dtype)
+        host = lasting(source.shape, dtype)
         return from_array(host), functools.cache(lambda: _put(host, place, weak))
 
 
@@ -153,7 +153,7 @@ def _allocate_shards(shape: Shape, dtype: DType, sharding: Any, weak: bool) -> t
         sides = [range(length)[side] for side, length in zip(index, shape)]
         corner = corners[device] = tuple(side.start for side in sides)
         if corner not in hosts:
-            hosts[corner] = empty(tuple(map(len, sides)), dtype)
+            hosts[corner] = lasting(tuple(map(len, sides)), dtype)
 
     def assemble() -> jax.Array:
         places = (jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device in corners)

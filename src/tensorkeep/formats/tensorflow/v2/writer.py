@@ -7,8 +7,9 @@ It is first committed with one more shard, an empty one, and then given the expe
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -114,19 +115,26 @@ def _describe(type: int, shape: Shape, shard: int, size: int) -> tuple[bytes, by
 def _write_shard(out: Stream, shard: int, entries: Sequence[Entry], where: Place) -> list[tuple[bytes, bytes]]:
     """Returns the key and the BundleEntryProto of each tensor."""
     records, offset = [], 0
-    for entry in entries:
-        tensor = entry.tensor
-        if entry.type is protos.STRING:
-            crc = _write_strings(out, byte_strings(tensor.read(), where, entry.name))
-        else:
-            crc = out.write_tensor(tensor, crc32c.update)
-        size = out.tell() - offset
-        head, tail = _describe(entry.type.id, tensor.shape, shard, size)
+    for entry, size, crc in _write_values(out, entries, where):
+        head, tail = _describe(entry.type.id, entry.tensor.shape, shard, size)
         if offset:
             head += b"\x20" + varint.encode(offset)
         records.append((entry.key, head + tail + crc32c.mask(crc).to_bytes(4, "little")))
         offset += size
     return records
+
+
+def _write_values(out: Stream, entries: Sequence[Entry], where: Place) -> Iterator[tuple[Entry, int, int]]:
+    """Yields each entry with the size and the CRC of what was written for it."""
+    for is_text, group in groupby(entries, lambda entry: entry.type is protos.STRING):
+        if is_text:
+            for entry in group:
+                start, crc = out.tell(), _write_strings(out, byte_strings(entry.tensor.read(), where, entry.name))
+                yield entry, out.tell() - start, crc
+        else:
+            raw = list(group)
+            tensors = [entry.tensor for entry in raw]
+            yield from zip(raw, map(attrgetter("nbytes"), tensors), out.write_tensors(tensors, crc32c.update))
 
 
 def _write_strings(out: Stream, items: list[bytes]) -> int:
