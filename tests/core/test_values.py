@@ -196,3 +196,25 @@ def test_long_plain_data_from_an_open_checkpoint_is_a_copy_each_time(path):
         tk.load(checkpoint)["history"][0]["loss"].clear()
         tk.load([checkpoint], select="history")[1]["loss"].clear()
         assert tk.load(checkpoint) == {"history": history}
+
+
+def test_what_a_container_gains_takes_the_class_of_what_it_has(path):
+    saved = {
+        "counts": {Mode.TRAIN: 3, Mode.EVAL: 4},
+        "seen": {Mode.TRAIN, Mode.EVAL},
+        "history": [Frozen(1), Frozen(2), {"other": 3}],
+        "modes": [Mode.EVAL, Mode.TRAIN, "neither"],
+        "unknown": [Frozen(5)],
+    }
+    tk.save(path, saved)
+    state = {
+        "counts": {Mode.TRAIN: 0},
+        "seen": {Mode.EVAL},
+        "history": [Frozen(0)],
+        "modes": [Mode.TRAIN],
+        "unknown": [],
+    }
+    expected = saved | {"unknown": [{"steps": 5}]}
+    assert tk.load(path, like=state) == expected
+    tk.restore(path, state)
+    assert state == expected

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from ..tree import Tree, children, spell, untagged
@@ -27,6 +27,13 @@ def plain_key(key: Any) -> Any:
     if isinstance(key, enum.Enum):
         return plain_key(key.value)
     return tuple(map(plain_key, key)) if isinstance(key, tuple) else key
+
+
+def known_keys(keys: Collection[Any]) -> dict[Any, Any]:
+    """By their plain forms, the keys, and the other members of an enum that they all belong to."""
+    cls, *others = set(map(type, keys)) or [object]
+    members = list(cls) if issubclass(cls, enum.Enum) and not others else []
+    return {plain_key(key): key for key in (*members, *keys) if isinstance(plain_key(key), Hashable)}
 
 
 def pair(

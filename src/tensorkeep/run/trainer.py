@@ -18,13 +18,13 @@ from ..api.loading import Reading
 from ..api.opening import StrPath
 from ..api.saving import Destination, SaveInfo
 from ..errors import CheckpointWarning, UsageError
-from ..frameworks import Capture, random_state, registry
+from ..frameworks import Capture, random_state
 from ..frameworks.adapter import fills_in_place
 from ..stores import locate
 from ..transfer import background
 from ..transfer.buffers import collector_paused
 from ..tree.naming import Naming
-from . import history, intervals, resuming
+from . import history, intervals, resuming, staleness
 from .folder import DEFAULT_NAME, Folder
 from .history import Step
 from .intervals import Interval
@@ -114,7 +114,7 @@ class Run:
         preemption = self._preemption = Preemption()
         if self._agreement:
             self._agreement.signal = lambda: preemption.received
-        is_stale = registry.module("jax").watch(state) if registry.is_imported("jax") else None
+        is_stale = staleness.watch(state) if start < total else None
         try:
             for step in range(start, total):
                 self._logged = {}
@@ -127,7 +127,7 @@ class Run:
                         warnings.warn(_STALE.format(self.place), CheckpointWarning, stacklevel=2)
                     is_stale = None
                     self.save(step + 1, state)
-                if stopping:
+                if stopping and not preemption.defers():
                     break
             self.wait()
             self._resumed = (state, max(start, total))  # a later loop goes on from the live state

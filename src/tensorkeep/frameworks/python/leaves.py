@@ -78,7 +78,7 @@ class Set(Adapter):
         if not isinstance(stored, set | frozenset):
             return plan.build(stored, name)
         plan.report.restored.append(name)
-        known = {matching.plain_key(member): member for member in target}
+        known = matching.known_keys(target)
         members = [known.get(member, member) for member in stored]
         if plan.fresh or not isinstance(target, set) or plan.is_contested(target, stored):
             return lambda: type(target)(members)
