@@ -10,7 +10,20 @@ import struct
 import subprocess
 
 import numpy as np
-from harness import SCALE, US, compare, fsync, heading, make_warm, remove, scratch
+from harness import (
+    DISK,
+    REPEATS,
+    SCALE,
+    US,
+    aligned_noise,
+    compare,
+    direct_io,
+    fsync,
+    heading,
+    make_warm,
+    remove,
+    scratch,
+)
 
 import tensorkeep as tk
 
@@ -47,7 +60,7 @@ def weights(count, size, dtype):
     return {f"layer{index}/w": values.copy() for index in range(max(1, int(count * SCALE)))}
 
 
-def minidb(title, state, folder, caffe2):
+def minidb(title, state, folder, caffe2, with_disk=False, repeats=REPEATS):
     ours, theirs = folder / "ours.minidb", folder / "theirs.minidb"
     tk.save(ours, state)
     saves = {US: lambda: tk.save(ours, state)}
@@ -56,11 +69,15 @@ def minidb(title, state, folder, caffe2):
         caffe2("load", ours)
         caffe2("plan", theirs)
         saves["Caffe2"] = lambda: (caffe2("save"), fsync(theirs))
-    compare(f"write minidb, {title}", saves, lambda name: remove(ours if name == US else theirs))
+    if with_disk:
+        memory = aligned_noise(ours.stat().st_size)
+        saves[DISK] = lambda: direct_io(folder / "raw", memory, write=True)
+    paths = {US: ours, "Caffe2": theirs, DISK: folder / "raw"}
+    compare(f"write minidb, {title}", saves, lambda name: remove(paths[name]), repeats)
     path = theirs if caffe2 else ours  # both read what Caffe2 wrote
     make_warm(path)
     loads = {US: lambda: tk.load(path)} | ({"Caffe2": lambda: caffe2("load", path)} if caffe2 else {})
-    compare(f"read minidb, {title}", loads, lambda name: caffe2 and caffe2("reset"))
+    compare(f"read minidb, {title}", loads, lambda name: caffe2 and caffe2("reset"), repeats)
     compare(f"open minidb, {title}", {US: lambda: tk.open(path).close()})
 
 
@@ -108,7 +125,7 @@ def main():
     heading("Caffe2")
     with scratch() as folder:
         state, title = weights(50, 2_500_000, "float32"), f"{500 * SCALE:,.0f} MB of float32"
-        minidb(title, state, folder, caffe2)
+        minidb(title, state, folder, caffe2, with_disk=True, repeats=3 * REPEATS)
         database("lmdb", "lmdb", lmdb_peer, title, state, folder)
         database("leveldb", "plyvel", plyvel_peer, title, state, folder)
         minidb(f"{100 * SCALE:,.0f} MB of float16", weights(20, 2_500_000, "float16"), folder, caffe2)

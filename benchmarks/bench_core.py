@@ -16,11 +16,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 import ztensor.numpy
-from harness import US
+from harness import BARE, DISK, US
 from runai_model_streamer import SafetensorsStreamer
 
 import tensorkeep as tk
-from tensorkeep.transfer import buffers
 
 warnings.simplefilter("ignore")
 FILES = {US: "native", "safetensors": "a.safetensors", "torch.save": "a.pt", "DCP": "dcp", "ztensor": "a.zt"}
@@ -63,23 +62,6 @@ RESTORE = {
 }
 
 
-def raw(path, memory, write):
-    """The disk's own speed: direct I/O from 16 threads on aligned memory, with no copy and no checksum."""
-    chunk, nbytes = 4 << 20, len(memory)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
-    if write:
-        os.posix_fallocate(descriptor, 0, nbytes)
-    move = os.pwritev if write else os.preadv
-    with ThreadPoolExecutor(16) as pool:
-        list(
-            pool.map(
-                lambda offset: move(descriptor, [memory[offset : offset + chunk]], offset), range(0, nbytes, chunk)
-            )
-        )
-    os.fsync(descriptor)
-    os.close(descriptor)
-
-
 def copy_and_hash(path, memory):
     """The least that a checked read from the cache takes: a thread a core, hashing each block as it arrives."""
     block, descriptor, cores = 1 << 20, os.open(path, os.O_RDONLY), len(os.sched_getaffinity(0))
@@ -97,28 +79,23 @@ def copy_and_hash(path, memory):
 def run(label, state, folder, skip=(), with_raw=False):
     paths = {name: str(folder / file) for name, file in FILES.items() if name not in skip} | {"raw": folder / "raw"}
     nbytes, target = sum(tensor.nbytes for tensor in state.values()), states.blank(state)
-    memory = buffers.allocate(nbytes - nbytes % 4096)
-    torch.from_numpy(memory).view(torch.float32).uniform_()
+    memory = harness.aligned_noise(nbytes)
 
     def save(name):
         SAVE[name](paths[name], state)
         if name != US:
             harness.fsync(paths[name])
 
-    def compare(work, contenders, before, bare=None, called="direct I/O"):
-        hardware = {"raw": lambda: bare(paths["raw"])} if with_raw and bare else {}
-        seconds = harness.measure(contenders | hardware, lambda name: before(paths[name]))
-        limit = seconds.pop("raw", None)
-        harness.report(f"{label}: {work}", seconds)
-        if limit:
-            harness.report(f"{label}: {work}, beside the hardware's limit", {US: seconds[US], called: limit})
+    def compare(work, contenders, before, bare=None, called=DISK):
+        limit = {called: lambda: bare(paths["raw"])} if with_raw and bare else {}
+        harness.compare(f"{label}: {work}", contenders | limit, lambda name: before(paths.get(name, paths["raw"])))
 
     saves = {name: lambda name=name: save(name) for name in SAVE if name in paths}
-    compare("save", saves, harness.remove, partial(raw, memory=memory, write=True))
+    compare("save", saves, harness.remove, partial(harness.direct_io, memory=memory, write=True))
     restores = {name: lambda name=name: RESTORE[name](paths[name], target) for name in RESTORE if name in paths}
-    compare("restore, cold", restores, harness.make_cold, partial(raw, memory=memory, write=False))
+    compare("restore, cold", restores, harness.make_cold, partial(harness.direct_io, memory=memory, write=False))
     floor = partial(copy_and_hash, memory=torch.ones(len(memory), dtype=torch.uint8).numpy())  # pages like a model's
-    compare("restore, warm", restores, harness.make_warm, floor, "a bare copy and hash")
+    compare("restore, warm", restores, harness.make_warm, floor, f"{BARE} copy and hash")
     loads = {
         US: lambda: tk.load(paths[US]),
         "safetensors": lambda: [

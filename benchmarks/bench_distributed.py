@@ -1,6 +1,7 @@
 """Sharded saves and resharded restores beside torch.distributed.checkpoint, and a simulation of many ranks."""
 
 import importlib.util
+import math
 import multiprocessing
 import os
 import socket
@@ -8,7 +9,20 @@ import sys
 import time
 
 import numpy as np
-from harness import SCALE, US, heading, make_cold, make_warm, measure, remove, report, scratch
+from harness import (
+    DISK,
+    SCALE,
+    US,
+    aligned_noise,
+    direct_io,
+    heading,
+    make_cold,
+    make_warm,
+    measure,
+    remove,
+    report,
+    scratch,
+)
 
 import tensorkeep as tk
 from tensorkeep import lazy
@@ -68,8 +82,11 @@ def on_rank(rank, size, port, folder):
         rows, own = cut(0), paths(size)
         for value in rows.values():
             value.to_local().uniform_()
-        what = f"{count:,} tensors, {count * 4 * np.prod(shape) / 1e6:,.0f} MB"
+        what = f"{count:,} tensors, {count * 4 * math.prod(shape) / 1e6:,.0f} MB"
         saves = {US: lambda: tk.save(own[US], rows), DCP: lambda: dcp.save(rows, checkpoint_id=own[DCP])}  # both fsync
+        if model == "large":
+            memory, own[DISK] = aligned_noise(count * 4 * math.prod(shape)) if rank == 0 else None, folder / "raw"
+            saves[DISK] = lambda: rank or direct_io(own[DISK], memory, write=True)
         compare(f"{what}: save", saves, lambda name: remove(own[name]))
         restore("rows as columns", size, cut(1))
         if size == 4:

@@ -87,14 +87,14 @@ def costs(folder):
 
 
 def one_copy(folder):
-    """The least for which a caller who goes on to change its tensors can be held."""
+    """A caller who goes on to change its tensors must be held for at least one copy of them."""
     state = states.transformer()
     spare, pending = states.blank(state), [tk.save_async(folder / "c", state)]
     contenders = {
         US: lambda: pending.append(tk.save_async(folder / "c", state)),
-        "a bare copy": lambda: [spare[name].copy_(tensor) for name, tensor in state.items()],
+        f"{harness.BARE} copy": lambda: [spare[name].copy_(tensor) for name, tensor in state.items()],
     }
-    harness.compare("1.6 GB: caller held, beside the hardware's limit", contenders, lambda _: pending[-1].result())
+    harness.compare("1.6 GB: caller held", contenders, lambda _: pending[-1].result())
     pending[-1].result()
 
 

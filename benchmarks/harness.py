@@ -8,11 +8,19 @@ import statistics
 import tempfile
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
+from tensorkeep.transfer import buffers
+
 _LIBC = ctypes.CDLL(None)
 US = "tensorkeep"
+#: A contender whose name starts so is no peer: it does the least that the job needs, and gets a row of its own.
+BARE = "a bare"
+DISK = f"{BARE} direct transfer"
 #: Multiplies the size of every input.
 SCALE = float(os.environ.get("BENCH_SCALE", "1"))
 REPEATS = int(os.environ.get("BENCH_REPEATS", "5"))
@@ -59,6 +67,25 @@ def remove(path):
     os.sync()
 
 
+def aligned_noise(nbytes):
+    memory = buffers.allocate(nbytes - nbytes % 4096)
+    np.random.default_rng(0).random(dtype=np.float32, out=memory.view(np.float32))
+    return memory
+
+
+def direct_io(path, memory, write):
+    """The disk's own speed: direct I/O from 16 threads on aligned memory, with no copy and no checksum."""
+    chunk, nbytes = 4 << 20, len(memory)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+    if write:
+        os.posix_fallocate(descriptor, 0, nbytes)
+    move = os.pwritev if write else os.preadv
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda at: move(descriptor, [memory[at : at + chunk]], at), range(0, nbytes, chunk)))
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
 def measure(contenders, before=lambda name: None, repeats=REPEATS):
     """The median seconds of each function. They take turns, so that drift in the machine falls on all alike."""
     times = {name: [] for name in contenders}
@@ -85,7 +112,15 @@ def _ms(seconds):
 
 
 def report(work, seconds):
-    """One row. A ratio above 1 means that tensorkeep is faster."""
+    """A ratio above 1 means that tensorkeep is faster."""
+    bare = {name: value for name, value in seconds.items() if name.startswith(BARE)}
+    if len(seconds) > len(bare) + 1 or not bare:
+        _row(work, {name: value for name, value in seconds.items() if name not in bare})
+    if bare:
+        _row(f"{work}, beside the least that it takes", {US: seconds[US], **bare})
+
+
+def _row(work, seconds):
     peers = sorted((value, name) for name, value in seconds.items() if name != US)
     listed = ", ".join(f"{name} {_ms(value)}" for value, name in peers)
     ratio = f"{peers[0][0] / seconds[US]:.2f}" if peers else ""

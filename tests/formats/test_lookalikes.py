@@ -69,3 +69,12 @@ def test_damage_has_the_effect_that_it_has_on_parsing(format, monkeypatch):
     outcomes = list(map(outcome, changed))
     monkeypatch.setattr(Lookalikes, "find", lambda *_: None)
     assert outcomes == list(map(outcome, changed))
+
+
+def test_large_caffe2_chunks_of_one_size_keep_their_own_places_shapes_and_dtypes():
+    rng = np.random.default_rng(0)
+    kinds = [((30_000,), "f4"), ((3, 10_000), "f4"), ((10_000, 3), "f4"), ((15_000,), "f8"), ((60_000,), "f2")]
+    names = [f"{n}" + "é" * (n % 3) for n in range(90)] + list("\x01\x08\x10\x1a:TZ")
+    state = {name: rng.random(shape).astype(dtype) for name in names for shape, dtype in [kinds[rng.integers(5)]]}
+    for chunk_size in (0, 10_000):
+        assert_same(tk.loads(tk.dumps(state, "caffe2", chunk_size=chunk_size)), state)

@@ -20,10 +20,10 @@ from ..errors import CheckpointError, UnsupportedError, damaged, parsing
 from ..stores import File
 from ..tensor import Shape, Tensor
 from ..transfer import StoredTensor
+from ..transfer.runs import Runs
 from ..transfer.stored import check_shape
 from ..tree import MAX_DEPTH, Tree
 from .containers.cursor import Cursor
-from .containers.runs import Runs
 from .source import Source
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4

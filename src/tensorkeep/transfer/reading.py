@@ -13,6 +13,7 @@ from ..dtypes import Array
 from ..lazy import PiecedTensor, Sharded
 from ..tensor import CHUNK, Tensor, raw_bytes
 from . import blocks, buffers, progress, workers
+from .runs import Runs
 from .stored import Request, StoredTensor, read_bytes, read_jobs
 
 #: A source, the first element and the count of a run of it, and the target of those elements, if any.
@@ -35,6 +36,8 @@ def fill(copies: Iterable[tuple[Tensor, Tensor]], shared: bool = False, threads:
         elif out is not None and (source.dtype is target.dtype or source.dtype == target.dtype):
             if type(source) is StoredTensor or source.prefers_whole:
                 requests.append((source, 0, out))
+            elif type(source) is Runs:
+                todo += source.copies_into(out)
             elif blocks.applies(source):
                 blocks.plan(source, out, requests, jobs)
             else:

@@ -14,11 +14,11 @@ from ...dtypes import STRING
 from ...errors import damaged
 from ...stores import File
 from ...tensor import Tensor, from_array
+from ...transfer.runs import Runs
 from ..containers.lookalikes import Lookalikes
 from ..containers.protobuf import SMALL, Walker, text
-from ..containers.runs import Runs
 from . import schema
-from .record import Chunk, parse, without_names
+from .record import Chunk, Layers, parse, without_names
 
 
 def read(records: Iterable[tuple[bytes, File, int, int]], where: object, *, checked: bool = False) -> Checkpoint:
@@ -26,7 +26,7 @@ def read(records: Iterable[tuple[bytes, File, int, int]], where: object, *, chec
     #: By name, a finished tensor or the parts of a blob.
     tree: dict[str, Any] = {}
     notes: dict[str, dict[str, Any]] = {}
-    walker, lookalikes = None, Lookalikes()
+    walker, lookalikes, layers = None, Lookalikes(), Layers()
     for key, file, start, stop in records:
         if walker is None or walker.file is not file:
             walker = Walker(file)
@@ -36,7 +36,7 @@ def read(records: Iterable[tuple[bytes, File, int, int]], where: object, *, chec
         if name not in tree and (tensor := lookalikes.find(body, file, start + at, name, rest)) is not None:
             tree[name], tensor.checked = tensor, checked
             continue
-        part, note = parse(walker, start, stop, name)
+        part, note = (parse if stop - start <= SMALL else layers.parse)(walker, start, stop, name)
         if type(parts := tree.setdefault(name, [])) is not list:
             raise damaged(where, f"tensor {name!r} has a repeated chunk")
         parts.append(part)

@@ -12,7 +12,7 @@ from ... import lazy
 from ...dtypes import BYTE, STRING, Array
 from ...errors import UnsupportedError, damaged
 from ...tensor import Origin, Shape, Tensor
-from ...transfer.stored import check_shape
+from ...transfer.stored import StoredTensor, check_shape
 from ..containers import repeated
 from ..containers.protobuf import Walker, delimited, header, text
 from ..containers.repeated import Span, skim
@@ -22,6 +22,7 @@ from .schema import protos
 _TENSOR, _CONTENT, _QTENSOR = 3, 4, 5
 _IN_BLOB = frozenset({_TENSOR, _CONTENT, _QTENSOR})
 _IN_TENSOR = frozenset({schema.BYTE_DATA, schema.RAW_DATA, *(type.number for type in schema.TYPES.values())})
+_LONGEST_FRAME = 1024
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -47,6 +48,33 @@ def parse(walker: Walker, start: int, stop: int, name: str) -> tuple[Any, dict[s
     if span := spans.get(_QTENSOR):
         return _quantized(walker, span, name, kind)
     return (blob.chunk, blob.chunks or 1, content), {"type": kind}
+
+
+class Layers:
+    """Parses large records. A model's layers repeat, so most differ from an earlier one only in name and values."""
+
+    def __init__(self) -> None:
+        #: By the sizes of a record and its name: how many bytes precede and follow the values, and the chunks by those.
+        self._known: dict[tuple[int, int], tuple[int, int, dict[tuple[bytes, ...], Chunk]]] = {}
+
+    def parse(self, walker: Walker, start: int, stop: int, name: str) -> tuple[Any, dict[str, Any] | None]:
+        spelt = delimited(1, name.encode())[1:]
+
+        def frame(before: int, after: int) -> tuple[bytes, ...]:
+            return *walker.read(start, start + before).split(spelt, 1), *walker.read(stop - after, stop).split(spelt, 1)
+
+        if known := self._known.get(sizes := (stop - start, len(spelt))):
+            before, after, chunks = known
+            if like := chunks.get(frame(before, after)):
+                span = Span(walker.file, start + before, stop - after)
+                return like._replace(values=repeated.raw(span, like.values.dtype, (like.values.size,), name)), None
+        part, note = parse(walker, start, stop, name)
+        if not note and type(values := part.values) is StoredTensor and stop - start - values.nbytes <= _LONGEST_FRAME:
+            cut = values.offset - start, stop - values.offset - values.nbytes
+            if not known or known[:2] != cut:
+                known = self._known[sizes] = *cut, {}
+            known[2][frame(*cut)] = part
+        return part, note
 
 
 def _chunk(walker: Walker, span: Span, name: str) -> Chunk:

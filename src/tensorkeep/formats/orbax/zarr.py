@@ -18,8 +18,8 @@ from ...errors import damaged, parsing
 from ...lazy import DecodedTensor, Window
 from ...tensor import Box, Shape, Tensor, empty, view_of
 from ...transfer import workers
+from ...transfer.runs import Runs
 from ...transfer.stored import check_shape
-from ..containers.runs import Runs
 from . import frames
 from .values import Span, fetch, length_of, tensorstore
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ...dtypes import Array, DType
-from ...tensor import Shape, Tensor
-from ...transfer import workers
+from ..dtypes import Array, DType
+from ..tensor import BufferTensor, Shape, Tensor
+from . import workers
 
 
 class Runs(Tensor):
@@ -18,6 +18,11 @@ class Runs(Tensor):
         super().__init__(dtype, shape)
         self.runs = runs
         self.starts = [0, *itertools.accumulate(run.size for run in runs)]
+
+    def copies_into(self, out: memoryview) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each run, with the part of the whole tensor's bytes that it fills."""
+        for run, start in zip(self.runs, self.starts):
+            yield run, BufferTensor(self.dtype, run.shape, out[start * self.dtype.itemsize :][: run.nbytes])
 
     def read_flat(self, start: int, out: Array) -> None:
         def read(index: int) -> None:
