@@ -171,8 +171,7 @@ class Source:
             samples = ((file, at) for file in files for at in range(0, file.size, max(_SAMPLE, file.size // 8)))
             if all(file.is_cached(at, min(_SAMPLE, file.size - at)) for file, at in samples):
                 return CORES  # with nothing to wait for, more only push each other's blocks out of the CPU's cache
-        # Ranks share a disk, and the page cache, whose read-ahead is thrown off by many readers.
-        return THREADS // 4 if together else THREADS
+        return THREADS // 2 if together else THREADS  # ranks share a disk
 
     def close(self) -> None:
         while self.closers:
