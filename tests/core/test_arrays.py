@@ -130,3 +130,18 @@ def test_no_call_keeps_arrays_alive(path):
         assert all(array() is None for array in arrays)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("format", ["native", "safetensors", "tf-v2", "tfjs"])
+def test_many_small_arrays_among_large_ones_load_as_their_own(tmp_path, format):
+    sizes = [0, 1, 7, 300, 16_383, 16_384, 200_000]
+    state = {f"w{n:03}": np.arange(n, n + sizes[n % 7], dtype="f4") for n in range(210)}
+    for part in (state, {name: array for name, array in state.items() if 0 < array.size < 16_384}):
+        tk.save(tmp_path / "c", part, format=format)
+        loaded = tk.load(tmp_path / "c")
+        assert_same(loaded, part)
+        for array in loaded.values():
+            array += 1
+        assert all(
+            np.array_equal(loaded[name], array + 1) and loaded[name].flags.aligned for name, array in part.items()
+        )
