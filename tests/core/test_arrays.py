@@ -41,6 +41,16 @@ def test_restore_fills_strided_arrays_in_place(path):
         assert np.array_equal(target, values)
 
 
+@pytest.mark.filterwarnings("error")
+def test_restore_replaces_arrays_that_cannot_be_written(path):
+    row, column = np.broadcast_arrays(np.zeros(3), np.zeros((1, 1)))
+    state = {"row": row, "column": column, "fixed": np.frombuffer(bytes(24)).reshape(1, 3)}
+    tk.save(path, state)
+    tk.save(path, saved := {name: np.arange(3.0)[None] + len(name) for name in state})
+    tk.restore(path, state)
+    assert_same(state, saved)
+
+
 def test_masked_arrays_keep_their_mask(path):
     tk.save(path, np.ma.array([1, 2, 3], mask=[0, 1, 0]))
     assert tk.load(path).tolist() == [1, None, 3]

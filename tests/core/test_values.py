@@ -198,23 +198,10 @@ def test_long_plain_data_from_an_open_checkpoint_is_a_copy_each_time(path):
         assert tk.load(checkpoint) == {"history": history}
 
 
-def test_what_a_container_gains_takes_the_class_of_what_it_has(path):
-    saved = {
-        "counts": {Mode.TRAIN: 3, Mode.EVAL: 4},
-        "seen": {Mode.TRAIN, Mode.EVAL},
-        "history": [Frozen(1), Frozen(2), {"other": 3}],
-        "modes": [Mode.EVAL, Mode.TRAIN, "neither"],
-        "unknown": [Frozen(5)],
-    }
+def test_gained_keys_and_members_join_the_enum_of_the_others(path):
+    saved = {"counts": {Mode.EVAL: 4, "other": 5, Mode.TRAIN: 3}, "seen": {*Mode}, "plain": {"a": 1, "eval": "train"}}
     tk.save(path, saved)
-    state = {
-        "counts": {Mode.TRAIN: 0},
-        "seen": {Mode.EVAL},
-        "history": [Frozen(0)],
-        "modes": [Mode.TRAIN],
-        "unknown": [],
-    }
-    expected = saved | {"unknown": [{"steps": 5}]}
-    assert tk.load(path, like=state) == expected
+    state = {"counts": {Mode.TRAIN: 0}, "seen": {Mode.EVAL}, "plain": {"a": 0}}
+    assert tk.load(path, like=state) == saved
     tk.restore(path, state)
-    assert state == expected
+    assert state == saved and list(state["counts"]) == list(saved["counts"])

@@ -260,24 +260,14 @@ def test_a_signal_lets_the_step_finish_and_then_ends_the_process(tmp_path, numbe
     assert saved(tmp_path) == [4] and tk.load(tmp_path) == {"done": 4}
 
 
-def test_a_signal_saves_both_runs_of_one_loop(tmp_path):
-    code = """
-        import signal, sys, tensorkeep as tk
-        signal.signal(signal.SIGTERM, lambda *_: print("own handler"))
-        with tk.Run(sys.argv[1] + "/a") as a, tk.Run(sys.argv[1] + "/b") as b:
-            for step, _ in zip(a.steps(10, {"a": 1}), b.steps(10, {"b": 1})):
-                print(step)
-                if step == 1:
-                    signal.raise_signal(signal.SIGTERM)
-        print("finished")
-    """
-    result = python(code, tmp_path, check=False)
-    assert (result.returncode, result.stdout) == (-signal.SIGTERM, "0\n1\nown handler\n")
-    assert saved(tmp_path / "a") == saved(tmp_path / "b") == [2]
+def test_runs_that_end_out_of_order_leave_no_handler_behind(tmp_path):
+    with tk.Run(tmp_path / "a") as a, tk.Run(tmp_path / "b") as b:
+        assert list(zip(a.steps(2, {}), b.steps(2, {}))) == [(0, 0), (1, 1)]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_a_numpy_loop_that_rebinds_the_whole_state_is_warned(tmp_path):
-    state = {"w": np.zeros(2), "count": 0}
+    state = {"w": np.zeros(2), "count": 0, "random": np.random.default_rng(0)}
     with tk.Run(tmp_path / "stale") as run, pytest.warns(tk.CheckpointWarning, match="Rebind the entries"):
         for _ in run.steps(2, state):
             state = {"w": state["w"] + 1, "count": state["count"] + 1}

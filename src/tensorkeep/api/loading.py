@@ -150,9 +150,9 @@ class Reading:
             )
 
     def finish(self, together: bool = False) -> Any:
-        self.touched = self.touched or (bool(self.plan.written) and not self.fresh)
         threads, small = self._checkpoint.threads(together), self.plan.builder.small
-        small |= transfer.read_small(small, threads)
+        small |= transfer.read_small(small, together, threads)
+        self.touched = self.touched or (bool(self.plan.written) and not self.fresh)
         fill = partial(transfer.fill, threads=threads)
         if together:  # what is not sharded is most likely a replica, which every rank reads
             fill(copy for copy in self.plan.copies if type(copy[1]) is Sharded)

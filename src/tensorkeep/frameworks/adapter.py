@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import enum
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..dtypes import DType
@@ -136,9 +134,8 @@ class Container(Adapter):
                 changes[key] = later
         if spare:
             gained = {key: node for key, node in spare.items() if elastic or self.has_room_for(key)}
-            known, model = matching.known_keys(items), None if plan.loose else _model(items.values())
-            for key, node in gained.items():
-                changes[known.get(key, key)] = _gain(model, node, prefix + spell(key), plan)
+            known = matching.known_keys(items) if gained else {}
+            changes |= {known.get(key, key): plan.build(node, prefix + spell(key)) for key, node in gained.items()}
             plan.unexpected({key: node for key, node in spare.items() if key not in gained}, prefix)
         if name and not items and not branch:
             plan.report.restored.append(name)
@@ -146,34 +143,16 @@ class Container(Adapter):
         def contents() -> dict[Any, Any]:
             kept = {key: child for key, child in items.items() if key not in dropped}
             kept |= {key: later() for key, later in changes.items()}
-            return {key: kept.pop(key) for key in branch if key in kept} | kept if elastic else kept
+            if not elastic:
+                return kept
+            live = {matching.plain_key(key): key for key in kept}
+            return {live[key]: kept.pop(live[key]) for key in branch if key in live} | kept
 
         if plan.fresh or (not self.mutable and (changes or dropped)):
             return lambda: self.rebuilt(target, contents())
         if changes or dropped:
             plan.actions.append((name, lambda: self.update(target, contents())))
         return None
-
-
-def _model(values: Collection[Any]) -> Any:
-    """One of the values, if they are all of one class that the tree does not record."""
-    first = next(iter(values), None)
-    is_own = isinstance(first, enum.Enum) or dataclasses.is_dataclass(first) or hasattr(first, "_fields")
-    return first if is_own and all(type(value) is type(first) for value in values) else None
-
-
-def _gain(model: Any, stored: Tree, name: str, plan: Plan) -> Later:
-    """A new element of a container. It takes the class of the others, if it has that class's value or fields."""
-    adapter = adapter_for(type(model))
-    if isinstance(model, enum.Enum):
-        fits = any(member.value == stored for member in type(model))
-    else:
-        fits = isinstance(adapter, Container) and type(stored) is dict and stored.keys() == adapter.items(model).keys()
-    if fits and not adapter.holds_state(model) and not tensors(stored):
-        with plan.mode(fresh=True):
-            if later := plan.visit(model, stored, name):
-                return later
-    return plan.build(stored, name)
 
 
 class Stateful(Adapter):

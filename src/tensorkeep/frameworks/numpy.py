@@ -25,17 +25,17 @@ class _Arrays(Arrays):
 
     def view(self, value: Any, name: str) -> tuple[Tensor, Hashable, bool]:
         # With many small arrays, the number of calls for each decides the speed.
-        if type(value) is np.ndarray and (dtype := value.dtype) in COMMON and value.flags.carray and value.size:
+        if type(value) is np.ndarray and (dtype := value.dtype) in COMMON and value.flags.c_contiguous and value.size:
             data, shape = value.data.cast("B"), value.shape
-            return BufferTensor(dtype, shape, data), (address(data), shape, dtype), True
+            return BufferTensor(dtype, shape, data), (address(data), shape, dtype), not data.readonly
         array = np.asarray(value)
         tensor = from_array(array, _BIG_ENDIAN if array.dtype.byteorder == ">" else NUMPY)
-        if tensor.data and not tensor.data.readonly:
-            return tensor, (address(tensor.data), array.shape, array.dtype), True
+        if tensor.data:
+            return tensor, (address(tensor.data), array.shape, array.dtype), not tensor.data.readonly
         tensor.owner = value  # type: ignore[attr-defined]
         identity = (array.ctypes.data, array.shape, array.strides, array.dtype) if array.size else id(value)
         broadcast = array.size and any(not step and n > 1 for step, n in zip(array.strides, array.shape))
-        return tensor, identity, array.flags.writeable and not broadcast
+        return tensor, identity, not broadcast and array.flags.writeable
 
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
         dtype = value.dtype

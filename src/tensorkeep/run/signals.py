@@ -16,11 +16,6 @@ from ..transfer import background
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
-def _owner(handler: object) -> Preemption | None:
-    owner = getattr(handler, "__self__", None)
-    return owner if isinstance(owner, Preemption) else None
-
-
 class Preemption:
     """Catches the signals from now until `stop_catching`."""
 
@@ -28,7 +23,7 @@ class Preemption:
         #: The first signal that came, if any did.
         self.received: int | None = None
         self._process = os.getpid()
-        self._deferred = False
+        self._stopped = False
         self._previous: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():  # no other may handle signals
             for number in _SIGNALS:
@@ -38,33 +33,29 @@ class Preemption:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() == self._process:
             self.received = self.received or number
-            if earlier := _owner(self._previous[number]):
-                earlier._note(number, frame)
         else:  # a forked worker, which inherited this handler and has no step to finish
             self.stop_catching()
             signal.raise_signal(number)
 
-    def defers(self) -> bool:
-        """True once if a later run catches too, as in `zip(a.steps(), b.steps())`. That one saves next, and exits."""
-        later = _owner(signal.getsignal(self.received or signal.SIGTERM)) not in (None, self)
-        first, self._deferred = not self._deferred, True
-        return later and first
-
     def stop_catching(self) -> None:
-        for number, previous in self._previous.items():
+        self._stopped = True
+        for number in self._previous:
             if signal.getsignal(number) == self._note:
                 with suppress(ValueError):  # collected on another thread
-                    signal.signal(number, previous)
+                    signal.signal(number, self._earlier(number))
+
+    def _earlier(self, number: int) -> Any:
+        """The handler before this one, past those of runs that have stopped meanwhile, which would swallow signals."""
+        handler = self._previous.get(number)
+        owner = getattr(handler, "__self__", None)
+        return owner._earlier(number) if isinstance(owner, Preemption) and owner._stopped else handler
 
     def exit(self, number: int, error: BaseException | None, can_raise: bool) -> NoReturn:
         """Run the user's own handler, which may itself exit, and then end as the signal would have."""
         self.stop_catching()
         if error is not None:  # it will never reach the top
             traceback.print_exception(error)
-        previous = self._previous.get(number)
-        while earlier := _owner(previous):
-            previous = earlier._previous[number]
-        if callable(previous):
+        if callable(previous := self._earlier(number)):
             with suppress(*() if can_raise else (BaseException,)):
                 previous(number, sys._getframe())
         background.report_failures()  # a signal's exit waits for nothing

@@ -3,45 +3,37 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import transfer
-from ..errors import UnsupportedError
-from ..frameworks import Capture, registry
+import numpy as np
+
+from ..frameworks import registry
 from ..frameworks.adapter import Container
-from ..tree import Tree, map_tensors
+from ..tree import MAX_DEPTH
 
 
 def watch(state: Any) -> Callable[[Any], bool] | None:
-    """For a state of only JAX arrays, or only NumPy's, a test of whether the loop has left it behind."""
+    """For a state of JAX or NumPy arrays, a test of whether the loop has left it behind."""
     if registry.is_imported("jax") and (test := registry.module("jax").watch(state)):
         return test  # type: ignore[no-any-return]
-    try:
-        if set(_adapters(state)) != {registry.module("numpy").ARRAYS}:
-            return None
-        before = _summed(state)
-    except (UnsupportedError, RecursionError):  # the save will say what is wrong
-        return None
-    # Values alone would also accuse a loop that has merely not changed them yet.
+    before = [weakref.ref(array) for array in _arrays(state, set())]
+    # NumPy's arrays can change in place, so that they are the same tells only if the loop has let go of the state.
     holders = sys.getrefcount(state)
-    return lambda now: sys.getrefcount(now) < holders and _summed(now) == before
+
+    def is_stale(now: Any) -> bool:
+        return sys.getrefcount(now) < holders and {id(ref()) for ref in before} <= set(map(id, _arrays(now, set())))
+
+    return is_stale if before else None
 
 
-def _adapters(value: Any) -> Iterator[object]:
-    """The adapter of each leaf that is more than plain data."""
+def _arrays(value: Any, above: set[int]) -> Iterator[Any]:
+    """A state that is cyclic or too deep is left for the save to refuse."""
     adapter = registry.adapter_for(type(value))
-    if isinstance(adapter, Container):
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(adapter, Container) and id(value) not in above and len(above) < MAX_DEPTH:
+        inner = above | {id(value)}
         for child in adapter.items(value).values():
-            yield from _adapters(child)
-    elif adapter.holds_state(value):
-        yield adapter
-
-
-def _summed(state: Any) -> Tree:
-    """NumPy's arrays change in place, so only their values can tell."""
-    walk = Capture()
-    tree = walk.tree(state)
-    tensors = [tensor for tensor in walk.tensors.values() if not tensor.dtype.hasobject]
-    sums = dict(zip(tensors, transfer.sums_of_each(tensors)))
-    return map_tensors(tree, lambda tensor: sums.get(tensor, tensor))
+            yield from _arrays(child, inner)

@@ -114,8 +114,8 @@ class Run:
         preemption = self._preemption = Preemption()
         if self._agreement:
             self._agreement.signal = lambda: preemption.received
-        is_stale = staleness.watch(state) if start < total else None
         try:
+            is_stale = staleness.watch(state)
             for step in range(start, total):
                 self._logged = {}
                 yield step
@@ -127,7 +127,7 @@ class Run:
                         warnings.warn(_STALE.format(self.place), CheckpointWarning, stacklevel=2)
                     is_stale = None
                     self.save(step + 1, state)
-                if stopping and not preemption.defers():
+                if stopping:
                     break
             self.wait()
             self._resumed = (state, max(start, total))  # a later loop goes on from the live state

@@ -44,8 +44,8 @@ class File(ABC):
         return False
 
     def cache(self, offset: int, count: int) -> bool:
-        """Bring a range into memory that other processes can read too. False if the store has none."""
-        return False
+        """Get a range ready for `read_into` in memory that other processes share. False if the store has none."""
+        return self.place.local_path is not None
 
     def read_bulk(self, offset: int, count: int, scratch: memoryview) -> memoryview:
         """Read a range that is not cached, using a page-aligned buffer with two pages to spare."""

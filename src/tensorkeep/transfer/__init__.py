@@ -2,7 +2,7 @@
 
 from .reading import equal, fill, scan
 from .small import is_small, read_small
-from .stored import BLOCK, Checked, StoredTensor, Sums, stored_tensor
+from .stored import BLOCK, Checked, Checks, StoredTensor, Sums, stored_tensor
 from .stream import Stream
 from .workers import ordered, run
 from .writing import map_blocks, sums_of_each, write_summed
@@ -10,6 +10,7 @@ from .writing import map_blocks, sums_of_each, write_summed
 __all__ = [
     "BLOCK",
     "Checked",
+    "Checks",
     "StoredTensor",
     "Stream",
     "Sums",

@@ -13,7 +13,7 @@ from ..dtypes import Array
 from ..stores import File
 from ..tensor import CHUNK, Tensor
 from . import buffers, workers
-from .stored import LARGE, StoredTensor, fetch, is_far, runs
+from .stored import LARGE, StoredTensor, fetch, runs, takes_bulk_read
 
 _Span: TypeAlias = tuple[int, int, StoredTensor]
 _Run: TypeAlias = tuple[File, int, int, Sequence[_Span]]
@@ -24,14 +24,15 @@ def is_small(tensor: object) -> bool:
     return type(tensor) is StoredTensor and 0 < tensor.nbytes < LARGE
 
 
-def read_small(tensors: Iterable[StoredTensor], threads: int = workers.THREADS) -> dict[Tensor, Array]:
+def read_small(tensors: Iterable[StoredTensor], shared: bool, threads: int) -> dict[Tensor, Array]:
     """A new array for each. Threads fetch runs of neighbours, and this one cuts them up, since that needs the GIL."""
     spans: defaultdict[File, list[_Span]] = defaultdict(list)
     for tensor in tensors:
         spans[tensor.file].append((tensor.offset, tensor.offset + tensor.nbytes, tensor))
     todo = [(file, *run) for file, found in spans.items() for run in runs(sorted(found, key=itemgetter(0)), CHUNK)]
     arrays: dict[Tensor, Array] = {}
-    for (_, start, _, found), (buffer, data) in zip(todo, workers.ordered(_fetch, todo, min(len(todo), threads))):
+    fetched = workers.ordered(lambda run: _fetch(run, shared), todo, min(len(todo), threads))
+    for (_, start, _, found), (buffer, data) in zip(todo, fetched):
         for low, high, tensor in found:
             if (sums := tensor.sums) is not None and not sums.match(tensor.block, data[low - start : high - start]):
                 raise tensor.failed(low, high)
@@ -40,8 +41,8 @@ def read_small(tensors: Iterable[StoredTensor], threads: int = workers.THREADS) 
     return arrays
 
 
-def _fetch(run: _Run) -> tuple[Array, memoryview]:
+def _fetch(run: _Run, shared: bool) -> tuple[Array, memoryview]:
     file, start, end, spans = run
     buffer = buffers.take()
-    bulk = is_far(file, start, end)
+    bulk = takes_bulk_read(file, start, end, shared)
     return buffer, fetch(file, start, end, spans, buffer.data[0 if bulk else start % 64 :], bulk)

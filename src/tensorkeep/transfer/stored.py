@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -37,8 +38,19 @@ _Span: TypeAlias = tuple[int, int, memoryview, int, "StoredTensor"]
 S = TypeVar("S", bound=tuple[Any, ...])
 
 
-class Sums:
-    """The checksums of a file's blocks, in order, fetched when first needed."""
+class Checks(ABC):
+    """What a file's blocks, by number, must match."""
+
+    @abstractmethod
+    def match(self, block: int, data: memoryview) -> bool: ...
+
+    def digests(self) -> bytes | None:
+        """The XXH3-128 of every block, in order, if that is what they are."""
+        return None
+
+
+class Sums(Checks):
+    """XXH3-128 checksums, fetched when first needed."""
 
     def __init__(self, fetch: Callable[[], bytes]) -> None:
         self._fetch = fetch
@@ -58,7 +70,7 @@ class Sums:
 class StoredTensor(Tensor):
     """C-order, little-endian bytes at `offset`. With `sums`, its first block is number `block` there."""
 
-    sums: Sums | None = None
+    sums: Checks | None = None
     block = 0
 
     def __init__(
@@ -69,7 +81,7 @@ class StoredTensor(Tensor):
         file: File,
         offset: int,
         name: str,
-        sums: Sums | None = None,
+        sums: Checks | None = None,
         block: int = 0,
         origin: Origin = NUMPY,
     ) -> None:
@@ -87,7 +99,7 @@ class StoredTensor(Tensor):
         read_bytes([(self, start * self.dtype.itemsize, raw_bytes(out))])
 
     def block_sums(self) -> bytes | None:
-        if self.sums is None or not (digests := self.sums.digests()):
+        if self.sums is None or (digests := self.sums.digests()) is None:
             return None
         return digests[DIGEST * self.block : DIGEST * (self.block - -self.nbytes // BLOCK)]
 
@@ -216,15 +228,16 @@ def runs(spans: Sequence[S], most: int) -> Iterator[tuple[int, int, Sequence[S]]
     yield start, end, spans[first:]
 
 
-def is_far(file: File, start: int, end: int) -> bool:
-    """Whether a range is worth one bulk read from the disk or the network."""
-    return end - start >= LARGE and not file.is_cached(start, end - start)
+def takes_bulk_read(file: File, start: int, end: int, shared: bool) -> bool:
+    """Whether a range is best had in one read from the disk or the network. If `shared`, it is cached instead."""
+    count = end - start
+    return count >= LARGE and not (file.is_cached(start, count) or (shared and file.cache(start, count)))
 
 
 def _read_run(file: File, start: int, end: int, spans: Sequence[_Span], shared: bool) -> None:
     with buffers.scratch() as buffer:
         scratch = buffer.data
-        if is_far(file, start, end) and not (shared and file.cache(start, end - start)):
+        if takes_bulk_read(file, start, end, shared):
             _deliver(fetch(file, start, end, spans, scratch, bulk=True), start, spans)
             return
         # A block at a time, so that each is hashed while it is in the CPU's cache.

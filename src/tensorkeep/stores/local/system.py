@@ -153,7 +153,7 @@ def reserve(descriptor: int, size: int) -> None:
 
 
 class Residency:
-    """Which parts of a file are in the page cache. The mapping is never read, so it cannot fault."""
+    """Which parts of a file are in the page cache. Only the kernel touches the mapping, so it raises no SIGBUS."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self.mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)

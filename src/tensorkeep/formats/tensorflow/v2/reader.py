@@ -126,11 +126,10 @@ class _Bundle:
         return tensor if self.order == "<" or dtype.itemsize == 1 else lazy.mapped(tensor, dtype, np.ndarray.byteswap)
 
 
-class _Crcs(transfer.Sums):
+class _Crcs(transfer.Checks):
     """The masked CRCs of the tensors that are small enough to be one block each."""
 
     def __init__(self) -> None:
-        super().__init__(bytes)
         self.masked: list[int] = []
 
     def match(self, block: int, data: memoryview) -> bool:
