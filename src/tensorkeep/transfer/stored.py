@@ -199,11 +199,11 @@ def read_jobs(requests: Iterable[Request], shared: bool = False) -> list[Callabl
         elif len(out) == tensor.nbytes <= BLOCK:
             spans[tensor.file].append((tensor.offset, tensor.offset + len(out), out, tensor.block, tensor))
         else:
-            stop = start + len(out)
-            for low in range(start - start % BLOCK, stop, BLOCK):
-                high = min(low + BLOCK, tensor.nbytes)
+            stop, step = start + len(out), CHUNK if tensor.sums is None else BLOCK
+            for low in range(start - start % step, stop, step):
+                high = min(low + step, tensor.nbytes)
                 part = out[max(low - start, 0) : high - start]
-                if tensor.checked and len(part) < high - low:
+                if tensor.sums is not None and len(part) < high - low:
                     jobs.append(partial(_read_part_of_block, tensor, max(low, start), part))
                 else:
                     at = tensor.offset + max(low, start)
@@ -216,11 +216,10 @@ def read_jobs(requests: Iterable[Request], shared: bool = False) -> list[Callabl
 
 def runs(spans: Sequence[S], most: int) -> Iterator[tuple[int, int, Sequence[S]]]:
     """Neighbouring spans, with the range of the file that they cover."""
-    first, start = 0, spans[0][0]
-    end = start
+    first, start, end = 0, spans[0][0], spans[0][1]
     for index, span in enumerate(spans):
         stop = span[1]
-        if stop - start > most or span[0] - end > _GAP:
+        if index and (stop - start > most or span[0] - end > _GAP):
             yield start, end, spans[first:index]
             first, start, end = index, span[0], stop
         elif stop > end:

@@ -137,6 +137,8 @@ def write_at(descriptor: int, offset: int, parts: list[memoryview]) -> None:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
+    # It returns at once, so getting the GIL back would take longer than the call.
+    libc.mincore = ctypes.PyDLL(None).mincore  # type: ignore[attr-defined]
     libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
     libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
