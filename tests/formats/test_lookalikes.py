@@ -78,3 +78,9 @@ def test_large_caffe2_chunks_of_one_size_keep_their_own_places_shapes_and_dtypes
     state = {name: rng.random(shape).astype(dtype) for name in names for shape, dtype in [kinds[rng.integers(5)]]}
     for chunk_size in (0, 10_000):
         assert_same(tk.loads(tk.dumps(state, "caffe2", chunk_size=chunk_size)), state)
+
+
+def test_caffe2_values_may_equal_the_last_byte_of_their_length():
+    for size in range(16_300, 16_390):
+        state = {"a": np.full(size, 127, "u1"), "b": np.resize(np.arange(128, dtype="u1")[::-1], size)[::-1].copy()}
+        assert_same(tk.loads(tk.dumps(state, "caffe2")), state)

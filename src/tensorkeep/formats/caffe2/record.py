@@ -14,7 +14,7 @@ from ...errors import UnsupportedError, damaged
 from ...tensor import Origin, Shape, Tensor
 from ...transfer.stored import StoredTensor, check_shape
 from ..containers import repeated
-from ..containers.protobuf import Walker, delimited, header, text
+from ..containers.protobuf import SMALL, Walker, delimited, header, text
 from ..containers.repeated import Span, skim
 from . import schema
 from .schema import protos
@@ -69,7 +69,9 @@ class Layers:
                 span = Span(walker.file, start + before, stop - after)
                 return like._replace(values=repeated.raw(span, like.values.dtype, (like.values.size,), name)), None
         part, note = parse(walker, start, stop, name)
-        if not note and type(values := part.values) is StoredTensor and stop - start - values.nbytes <= _LONGEST_FRAME:
+        # Fewer values than SMALL are found by a search, which may stop at other bytes that equal them.
+        least = max(SMALL, stop - start - _LONGEST_FRAME)
+        if not note and type(values := part.values) is StoredTensor and values.nbytes > least:
             cut = values.offset - start, stop - values.offset - values.nbytes
             if not known or known[:2] != cut:
                 known = self._known[sizes] = *cut, {}
