@@ -22,6 +22,8 @@ Box: TypeAlias = tuple[slice, ...]
 
 #: How many bytes are handled at a time when a tensor is streamed.
 CHUNK = 4 << 20
+#: From this many bytes on, moving them costs more than the calls around it.
+LARGE = 1 << 16
 #: The dtypes that Python's buffer protocol can spell, which is the quickest way to an array's bytes.
 COMMON = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
@@ -248,7 +250,7 @@ def address(data: memoryview) -> int:
 def empty(shape: Shape, dtype: DType) -> Array:
     """Like `np.empty`, but large arrays start on a cache line, which keeps the kernel's copies into them fast."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < 1 << 16 or dtypes.is_string(dtype):
+    if nbytes < LARGE or dtypes.is_string(dtype):
         return np.empty(shape, dtype)
     memory = np.empty(nbytes + 64, dtypes.BYTE)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from operator import call
 from typing import Any
 
 from ..dtypes import Array, DType
 from ..errors import UsageError
-from ..tensor import NUMPY, Origin, Tensor
+from ..tensor import Origin, Tensor
 from ..transfer import is_small
 from ..tree import MANY, SCALARS, Tagged, Tree, is_plain
 from . import registry
 from .adapter import Arrays, Later
-
-
-def _all_small(parts: Collection[Any]) -> bool:
-    return all(map(is_small, parts)) and {part.origin for part in parts} == {NUMPY}
 
 
 class Builder:
@@ -86,7 +82,7 @@ class Builder:
     def build(self, node: Tree, framework: str | None = None, device: Any = None) -> Later:
         cls, small = type(node), self.small
         if isinstance(node, Tensor):
-            if node.origin == NUMPY and is_small(node) and self._wants_numpy(framework, device):
+            if is_small(node) and self._wants_numpy(framework, device):
                 small[node] = None
                 return functools.partial(small.__getitem__, node)
             key = (node.origin, node.dtype, framework, device)
@@ -98,7 +94,7 @@ class Builder:
                 return lambda: cls(node)
             if self.owns_tree and len(node) > MANY and is_plain(node):
                 return lambda: node
-            if cls is dict and self._wants_numpy(framework, device) and _all_small(parts):
+            if cls is dict and self._wants_numpy(framework, device) and all(map(is_small, parts)):
                 small.update(dict.fromkeys(parts))
                 return lambda: dict(zip(node, map(small.__getitem__, parts)))
             laters = [self.build(part, framework, device) for part in parts]

@@ -33,7 +33,7 @@ def known_keys(keys: Collection[Any]) -> dict[Any, Any]:
     """By their plain forms, the keys, and the other members of an enum that they all belong to."""
     cls, *others = set(map(type, keys)) or [object]
     members = list(cls) if issubclass(cls, enum.Enum) and not others else []
-    return {plain_key(key): key for key in (*members, *keys) if isinstance(plain_key(key), Hashable)}
+    return {plain: key for key in (*members, *keys) if isinstance(plain := plain_key(key), Hashable)}
 
 
 def pair(

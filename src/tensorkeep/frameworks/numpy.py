@@ -39,12 +39,11 @@ class _Arrays(Arrays):
 
     def capture(self, value: Any, name: str, walk: Capture) -> Tree:
         dtype = value.dtype
-        if dtype not in COMMON and not dtypes.is_storable(dtype):
+        if not dtypes.is_storable(dtype):
             raise refuse(name, f"the dtype {dtype} cannot be stored", "Split it into arrays of plain dtypes.")
         if dtype.kind == "O" and not all(issubclass(cls, str | bytes) for cls in set(map(type, value.flat))):
             raise refuse(name, "an object array may hold only str and bytes", "Use `.tolist()` or `.astype()`.")
-        tensor, identity, _ = self.view(value, name)
-        return walk.tensors.setdefault(identity, tensor)
+        return super().capture(value, name, walk)
 
     def allocate(self, source: Tensor, dtype: DType, device: Any, like: Any) -> tuple[Tensor, Later]:
         if like is not None:

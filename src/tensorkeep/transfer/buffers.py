@@ -12,7 +12,7 @@ import numpy as np
 
 from ..dtypes import Array
 from ..stores.base import PAGE
-from ..tensor import CHUNK, address
+from ..tensor import CHUNK, LARGE, address
 from .workers import THREADS
 
 _WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which the mmap module does not name
@@ -57,7 +57,7 @@ def scratch() -> Iterator[Array]:
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    if len(source) < 1 << 16:
+    if len(source) < LARGE:
         target[:] = source
     else:  # NumPy lets go of the GIL
         np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)

@@ -11,17 +11,17 @@ import numpy as np
 
 from ..dtypes import Array
 from ..stores import File
-from ..tensor import CHUNK, Tensor
+from ..tensor import CHUNK, LARGE, NUMPY, Tensor
 from . import buffers, workers
-from .stored import LARGE, StoredTensor, fetch, runs, takes_bulk_read
+from .stored import StoredTensor, fetch, neighbours, takes_bulk_read
 
 _Span: TypeAlias = tuple[int, int, StoredTensor]
 _Run: TypeAlias = tuple[File, int, int, Sequence[_Span]]
 
 
 def is_small(tensor: object) -> bool:
-    """Whether `read_small` takes it."""
-    return type(tensor) is StoredTensor and 0 < tensor.nbytes < LARGE
+    """Whether `read_small` gives the very array that was saved: a small, plain one of NumPy's."""
+    return type(tensor) is StoredTensor and 0 < tensor.nbytes < LARGE and tensor.origin == NUMPY
 
 
 def read_small(tensors: Iterable[StoredTensor], shared: bool, threads: int) -> dict[Tensor, Array]:
@@ -29,7 +29,9 @@ def read_small(tensors: Iterable[StoredTensor], shared: bool, threads: int) -> d
     spans: defaultdict[File, list[_Span]] = defaultdict(list)
     for tensor in tensors:
         spans[tensor.file].append((tensor.offset, tensor.offset + tensor.nbytes, tensor))
-    todo = [(file, *run) for file, found in spans.items() for run in runs(sorted(found, key=itemgetter(0)), CHUNK)]
+    todo: list[_Run] = []
+    for file, listed in spans.items():
+        todo += [(file, *run) for run in neighbours(sorted(listed, key=itemgetter(0)), CHUNK)]
     arrays: dict[Tensor, Array] = {}
     fetched = workers.ordered(lambda run: _fetch(run, shared), todo, min(len(todo), threads))
     for (_, start, _, found), (buffer, data) in zip(todo, fetched):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from .. import dtypes
 from ..dtypes import Array
 from ..stores.base import PAGE
-from ..tensor import CHUNK, ArrayTensor, BufferTensor, Tensor
+from ..tensor import CHUNK, LARGE, ArrayTensor, BufferTensor, Tensor
 from . import buffers, workers
 from .stored import Request, read_bytes
 
@@ -55,7 +55,7 @@ class Stage:
         for tensor in tensors:
             if (out := self.copies[id(tensor)].data) is None:
                 continue
-            if tensor.data is not None and tensor.nbytes < 1 << 16:
+            if tensor.data is not None and tensor.nbytes < LARGE:
                 out[:] = tensor.data
             else:
                 tensor.pin(self._arena)

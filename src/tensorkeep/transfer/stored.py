@@ -18,7 +18,7 @@ from ..dtypes import Array, DType, little_endian
 from ..errors import DamagedCheckpointError, damaged, some
 from ..stores import File
 from ..stores.base import PAGE
-from ..tensor import CHUNK, NUMPY, Origin, Shape, Tensor, address, raw_bytes
+from ..tensor import CHUNK, LARGE, NUMPY, Origin, Shape, Tensor, address, raw_bytes
 from . import buffers, workers
 
 #: Each run of this many bytes of a tensor has a checksum of its own.
@@ -26,8 +26,6 @@ BLOCK = 1 << 20
 DIGEST = 16
 # Reading through a gap this small is cheaper than another request.
 _GAP = 256 << 10
-#: From this many bytes on, moving them costs more than the calls around it.
-LARGE = 1 << 16
 _MOST_AXES = 64
 
 #: A tensor, a position in its bytes, and the memory to fill from there on.
@@ -210,12 +208,12 @@ def read_jobs(requests: Iterable[Request], shared: bool = False) -> list[Callabl
                     spans[tensor.file].append((at, at + len(part), part, tensor.block + low // BLOCK, tensor))
     for file, found in spans.items():
         found.sort(key=itemgetter(0))
-        jobs += [partial(_read_run, file, *run, shared) for run in runs(found, CHUNK)]
+        jobs += [partial(_read_run, file, *run, shared) for run in neighbours(found, CHUNK)]
     return jobs
 
 
-def runs(spans: Sequence[S], most: int) -> Iterator[tuple[int, int, Sequence[S]]]:
-    """Neighbouring spans, with the range of the file that they cover."""
+def neighbours(spans: Sequence[S], most: int) -> Iterator[tuple[int, int, Sequence[S]]]:
+    """Runs of spans that lie close together, with the range of the file that each covers."""
     first, start, end = 0, spans[0][0], spans[0][1]
     for index, span in enumerate(spans):
         stop = span[1]
@@ -240,7 +238,7 @@ def _read_run(file: File, start: int, end: int, spans: Sequence[_Span], shared: 
             _deliver(fetch(file, start, end, spans, scratch, bulk=True), start, spans)
             return
         # A block at a time, so that each is hashed while it is in the CPU's cache.
-        for low, high, group in runs(spans, BLOCK) if end - start > BLOCK else [(start, end, spans)]:
+        for low, high, group in neighbours(spans, BLOCK) if end - start > BLOCK else [(start, end, spans)]:
             out = group[0][2]
             # On AMD's CPUs, the kernel copies four times slower to just past the source's place in a page.
             if len(group) == 1 and (len(out) < LARGE or not 0 < (address(out) - low) % PAGE < 32):

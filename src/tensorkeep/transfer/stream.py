@@ -10,9 +10,9 @@ from typing import Self, TypeAlias
 
 from ..dtypes import Array
 from ..stores import Writer
-from ..tensor import CHUNK, Tensor, raw_bytes
+from ..tensor import CHUNK, LARGE, Tensor, raw_bytes
 from . import buffers, progress, workers
-from .stored import LARGE, read_bytes
+from .stored import read_bytes
 
 Update: TypeAlias = Callable[[memoryview, int], int]
 _BATCH = 256 << 10

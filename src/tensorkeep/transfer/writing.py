@@ -11,7 +11,7 @@ from xxhash import xxh3_128_digest
 from ..errors import ConflictError
 from ..stores import Writer
 from ..stores.base import PAGE
-from ..tensor import CHUNK, Tensor
+from ..tensor import CHUNK, LARGE, Tensor
 from . import buffers, progress, workers
 from .staging import StagedTensor
 from .stored import BLOCK, DIGEST, Request, read_bytes
@@ -142,7 +142,7 @@ def _gathered(job: _Job) -> Iterator[tuple[memoryview, bytes]]:
         at = 0
         for tensor, start, stop in job.runs:
             part = out[at : (at := at + stop - start)]
-            if tensor.data is not None and tensor.nbytes < 1 << 16:
+            if tensor.data is not None and tensor.nbytes < LARGE:
                 part[:] = tensor.data
                 blocks.append(part)
             else:

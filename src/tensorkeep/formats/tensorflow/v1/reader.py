@@ -20,8 +20,8 @@ from ...containers.table import Handle, Table
 from ...source import Source
 from .. import paths, protos, slices
 from ..protos import PROTOS
-from ..recent import Recent
 from . import streamed
+from .recent import Recent
 
 # An element takes a byte at least, and Snappy shrinks that 22 times at most.
 _MOST_EXPANSION = 32
